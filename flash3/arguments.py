@@ -1,0 +1,162 @@
+"""Turns a call's arguments into a Problem, or says what is wrong with them.
+
+This runs once for each call signature, so it may look only at what `dispatch._signature` records.
+"""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flash3.kernels.config import Tiling
+from flash3.problem import Lengths, Problem
+
+Window = Sequence[int | None]
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8, torch.uint32)
+
+
+class Options(NamedTuple):
+    """A call's options, as the caller spelled them."""
+
+    softmax_scale: float | None
+    causal: bool
+    window_size: Window
+    deterministic: bool
+    tiling: Tiling | None
+
+
+def to_problem(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Options) -> Problem:
+    _check_types(q, k, v)
+    _check_layout("q", q, "cu_seqlens_q", lengths.cu_seqlens_q)
+    _check_layout("k", k, "cu_seqlens_k", lengths.cu_seqlens_k)
+    _check_shapes(q.shape, k.shape, v.shape)
+    check_options(options)
+    *_, rows_q, heads, dim = q.shape
+    *_, rows_k, heads_kv, dim_v = v.shape
+    return Problem(
+        device=q.device,
+        dtype=q.dtype,
+        batch=_batch(q, k, lengths),
+        rows_q=rows_q,
+        rows_k=rows_k,
+        packed_q=q.ndim == 3,
+        packed_k=k.ndim == 3,
+        heads=heads,
+        heads_kv=heads_kv,
+        dim=dim,
+        dim_v=dim_v,
+        scale=_scale(options.softmax_scale, dim),
+        window=_window(options, rows_q, rows_k),
+        deterministic=bool(options.deterministic),
+        tiling=options.tiling,
+    )
+
+
+def check_tensor(name: str, x: object) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"{name} must be an ordinary strided tensor, got a sparse or nested one")
+
+
+def check_options(options: Options) -> None:
+    scale, causal, window, deterministic, tiling = options
+    if scale is not None and not isinstance(scale, (float, Real)):
+        raise TypeError(f"softmax_scale must be a number or None, got {type(scale).__name__}")
+    for name, flag in (("causal", causal), ("deterministic", deterministic)):
+        if not isinstance(flag, (int, np.bool_)):
+            raise TypeError(f"{name} must be True or False, got {flag!r}")
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window_size must be a pair (left, right), got {window!r}")
+    for side in window:
+        if side is not None and not isinstance(side, (int, Integral)):
+            raise TypeError(f"each side of window_size must be an int or None, got {window!r}")
+    if tiling is not None and not isinstance(tiling, Tiling):
+        raise TypeError(f"tiling must be a flash3.Tiling or None, got {type(tiling).__name__}")
+
+
+def _check_types(q: Tensor, k: Tensor, v: Tensor) -> None:
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        check_tensor(name, x)
+    if q.dtype not in _FLOATS:
+        raise TypeError(f"q must be float16, bfloat16, float32 or float64, got {q.dtype}")
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
+    if not q.device == k.device == v.device:
+        raise ValueError(f"q, k and v must be on one device, got {q.device}, {k.device} and {v.device}")
+
+
+def _check_layout(name: str, x: Tensor, cu_name: str, cu_seqlens: Tensor | None) -> None:
+    if cu_seqlens is None and x.ndim != 4:
+        raise ValueError(
+            f"{name} must be (batch, seqlen, heads, dim), got shape {tuple(x.shape)}; "
+            f"for packed (total, heads, dim) input, pass {cu_name} to flash_attn_varlen_func"
+        )
+    if cu_seqlens is not None and x.ndim != 3:
+        raise ValueError(
+            f"with {cu_name}, {name} must be packed as (total, heads, dim), got shape {tuple(x.shape)}; "
+            f"for padded (batch, seqlen, heads, dim) input, pass {cu_name}=None and seqused_{name}"
+        )
+
+
+def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size) -> None:
+    if k[:-1] != v[:-1]:
+        raise ValueError(f"k and v may differ only in head dim, got shapes {tuple(k)} and {tuple(v)}")
+    if q[-1] != k[-1]:
+        raise ValueError(f"q and k must have the same head dim, got {q[-1]} and {k[-1]}")
+    if 0 in (q[-2], q[-1], v[-2], v[-1]):
+        raise ValueError(f"heads and head dims must be at least 1, got q {tuple(q)} and v {tuple(v)}")
+    if q[-2] % k[-2]:
+        raise ValueError(
+            f"q's heads must be a multiple of k's, got {q[-2]} and {k[-2]}; "
+            "the layout is (batch, seqlen, heads, dim)"
+        )
+
+
+def _batch(q: Tensor, k: Tensor, lengths: Lengths) -> int:
+    """The number of sequences, on which every argument that has one must agree."""
+    counts = {name: x.shape[0] for name, x in (("q", q), ("k", k)) if x.ndim == 4}
+    for name, x in zip(Lengths._fields, lengths, strict=True):
+        if x is not None:
+            counts[name] = _count_sequences(name, x)
+    batch, *others = set(counts.values())
+    if others:
+        found = ", ".join(f"{count} in {name}" for name, count in counts.items())
+        raise ValueError(f"the number of sequences must agree, got {found}")
+    return batch
+
+
+def _count_sequences(name: str, x: Tensor) -> int:
+    check_tensor(name, x)
+    if x.dtype not in _INTEGERS:
+        raise TypeError(f"{name} must hold integers, preferably int32, got {x.dtype}")
+    extra = name.startswith("cu_")
+    if x.ndim != 1 or x.shape[0] < extra:
+        wanted = "(batch + 1,)" if extra else "(batch,)"
+        raise ValueError(f"{name} must have shape {wanted}, got {tuple(x.shape)}")
+    return x.shape[0] - extra
+
+
+def _scale(softmax_scale: float | None, dim: int) -> float:
+    if softmax_scale is None:
+        return 1 / math.sqrt(dim)
+    if not math.isfinite(softmax_scale):
+        raise ValueError(f"softmax_scale must be finite, got {softmax_scale}")
+    return float(softmax_scale)
+
+
+def _window(options: Options, rows_q: int, rows_k: int) -> tuple[int | None, int | None]:
+    """Each side's distance, or None if it is unbounded or too far away to hide a key."""
+    left, right = options.window_size
+    if options.causal:
+        right = 0
+    return (
+        int(left) if left is not None and 0 <= left < rows_k - 1 else None,
+        int(right) if right is not None and 0 <= right < rows_q - 1 else None,
+    )

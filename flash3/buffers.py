@@ -1,0 +1,53 @@
+"""Checks on tensors shaped like results: a caller's `out`, and the inputs of the backward pass."""
+
+import torch
+from torch import Tensor
+
+from flash3.arguments import check_tensor
+
+
+def lse_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def check_like(
+    name: str, x: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> None:
+    check_tensor(name, x)
+    if x.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype}, got {x.dtype}")
+    if x.shape != shape:
+        raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(x.shape)}")
+    if x.device != device:
+        raise ValueError(f"{name} must be on {device}, as q is, got {x.device}")
+
+
+def check_writable(out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
+    """Refuses an `out` whose writes could land on each other, or on an input that is still being read."""
+    if not out.is_contiguous() and _overlaps_itself(out):
+        raise ValueError(
+            f"out overlaps itself, with strides {out.stride()}; pass a tensor that is not expanded"
+        )
+    storage = out.untyped_storage()
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if x.untyped_storage() is storage and _overlap(_extent(out), _extent(x)):
+            raise ValueError(f"out overlaps the memory that {name} spans; pass a separate tensor")
+
+
+def _overlaps_itself(x: Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def _extent(x: Tensor) -> range:
+    """The addresses from the tensor's first byte to its last."""
+    last = sum(stride * (size - 1) for stride, size in zip(x.stride(), x.shape, strict=True))
+    return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize) if x.numel() else range(0)
+
+
+def _overlap(a: range, b: range) -> bool:
+    return max(a.start, b.start) < min(a.stop, b.stop)

@@ -1,0 +1,227 @@
+"""The public functions. docs/api.md describes their arguments in full."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from flash3 import dispatch, ops
+from flash3.arguments import Options, Window, check_tensor
+from flash3.autograd import Attention
+from flash3.buffers import check_like, lse_dtype
+from flash3.dispatch import DENSE
+from flash3.kernels.config import Tiling
+from flash3.problem import Lengths
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    deterministic: bool = False,
+    tiling: Tiling | None = None,
+    out: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Exact attention, softmax(scale * q k^T) v, over a batch of equally long sequences.
+
+    Args:
+        q: (batch, Sq, heads, dim).
+        k: (batch, Sk, heads_kv, dim), where heads_kv divides heads.
+        v: (batch, Sk, heads_kv, dim_v).
+        softmax_scale: The scale; dim ** -0.5 if None.
+        causal: Sets the window's right side to 0.
+        window_size: (left, right). Query i sees keys p - left to p + right, where p = i + Sk - Sq.
+            A side that is negative or None is unbounded.
+        deterministic: Makes the gradients the same bits on every run, as the output always is.
+        tiling: Overrides the tiling of the Hopper forward kernel.
+        out: Where to write the output, if no gradient is needed.
+        return_lse: Also returns each row's log-sum-exp of scaled scores, (batch, heads, Sq).
+
+    Returns:
+        out, (batch, Sq, heads, dim_v), or (out, lse). A row that sees no key has out 0 and LSE -inf.
+    """
+    options = Options(softmax_scale, causal, window_size, deterministic, tiling)
+    return _attend(q, k, v, DENSE, options, out, return_lse)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | Tensor | None = None,
+    max_seqlen_k: int | Tensor | None = None,
+    *,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    deterministic: bool = False,
+    tiling: Tiling | None = None,
+    out: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`flash_attn_func` over sequences of different lengths.
+
+    Each of q and k/v is either packed, (total, heads, dim) with its cu_seqlens, or padded,
+    (batch, seqlen, heads, dim) without. The output is laid out as q is; the LSE of packed q is
+    (heads, total). Unused rows may hold anything, and get out 0, LSE -inf and gradient 0.
+
+    Args:
+        cu_seqlens_q: (batch + 1,). Sequence b owns the rows cu_seqlens_q[b]:cu_seqlens_q[b + 1].
+        cu_seqlens_k: The same for k and v; cu_seqlens_q if None and they are packed.
+        max_seqlen_q, max_seqlen_k: Hints that other libraries need. They are never read.
+        seqused_q, seqused_k: (batch,). Only the first seqused[b] rows of sequence b are used.
+    """
+    lengths = _lengths(k, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+    options = Options(softmax_scale, causal, window_size, deterministic, tiling)
+    return _attend(q, k, v, lengths, options, out, return_lse)
+
+
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    deterministic: bool = False,
+    tiling: Tiling | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The forward pass alone, dense or ragged, outside autograd and autocast. Returns (out, lse)."""
+    lengths = _lengths(k, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+    options = Options(softmax_scale, causal, window_size, deterministic, tiling)
+    with torch.no_grad():
+        if is_compiling():
+            return ops.forward(q, k, v, lengths, options, out)
+        out, lse = dispatch.forward(q, k, v, lengths, options, out, True)
+    assert lse is not None
+    return out, lse
+
+
+def backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    *,
+    dlse: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    deterministic: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The backward pass alone, outside autograd and autocast. Returns (dq, dk, dv).
+
+    `out` and `lse` may cover more keys than k holds, as in ring attention. Then dk and dv are the
+    gradients of these keys, and dq is their share of the whole.
+    """
+    lengths = _lengths(k, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+    options = Options(softmax_scale, causal, window_size, deterministic, None)
+    if not is_compiling():
+        dispatch.plan(q, k, v, lengths, options)  # checks the operands, which the next check relies on
+    _check_results(dout, q, v, out, lse, dlse)
+    with torch.no_grad():
+        if is_compiling():
+            dq, dk, dv = ops.backward_op(dout, q, k, v, out, lse, dlse, *ops.flatten(lengths, options))
+            return dq, dk, dv
+        return dispatch.backward(dout, q, k, v, out, lse, dlse, lengths, options)
+
+
+def explain(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    deterministic: bool = False,
+    tiling: Tiling | None = None,
+) -> str:
+    """Says which path and tiling a call with these arguments would run, and why. Launches nothing."""
+    lengths = _lengths(k, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+    options = Options(softmax_scale, causal, window_size, deterministic, tiling)
+    q, k, v = _autocast("q", q), _autocast("k", k), _autocast("v", v)
+    problem, path, _ = dispatch.plan(q, k, v, lengths, options)
+    return f"{dispatch.reason(problem)}\n{path.describe()}"
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Options, out: Tensor | None, return_lse: bool
+) -> Any:
+    """Takes the cheapest route that serves the call: each layer costs more than a small kernel does."""
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = _autocast("q", q), _autocast("k", k), _autocast("v", v)
+    needs_grad = torch.is_grad_enabled() and _any_requires_grad(q, k, v, out)
+    if needs_grad and out is not None:
+        raise ValueError(
+            "out= records no gradient, but a tensor requires one; drop out= or use torch.no_grad()"
+        )
+    results: tuple[Tensor, Tensor | None]
+    if is_compiling():
+        results = ops.forward(q, k, v, lengths, options, out)
+    elif needs_grad:
+        results = Attention.apply(q, k, v, lengths, options)
+    else:
+        results = dispatch.forward(q, k, v, lengths, options, out, return_lse)
+    return results if return_lse else results[0]
+
+
+def _any_requires_grad(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> bool:
+    try:
+        return (
+            q.requires_grad or k.requires_grad or v.requires_grad or (out is not None and out.requires_grad)
+        )
+    except AttributeError:
+        return False  # not a tensor, which the checks will say
+
+
+def _autocast(name: str, x: Tensor) -> Tensor:
+    check_tensor(name, x)
+    kind = x.device.type
+    eligible = x.is_floating_point() and x.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+    return x.to(torch.get_autocast_dtype(kind)) if eligible else x
+
+
+def _lengths(
+    k: Tensor, cu_q: Tensor | None, cu_k: Tensor | None, used_q: Tensor | None, used_k: Tensor | None
+) -> Lengths:
+    if cu_k is None and getattr(k, "ndim", None) == 3:
+        cu_k = cu_q
+    return Lengths(cu_q, cu_k, used_q, used_k)
+
+
+def _check_results(dout: Tensor, q: Tensor, v: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None) -> None:
+    *batch, rows, heads, _ = q.shape
+    like_out = (*batch, rows, heads, v.shape[-1]), q.dtype, q.device
+    like_lse = (*batch, heads, rows), lse_dtype(q.dtype), q.device
+    check_like("dout", dout, *like_out)
+    check_like("out", out, *like_out)
+    check_like("lse", lse, *like_lse)
+    if dlse is not None:
+        check_like("dlse", dlse, *like_lse)
