@@ -1,0 +1,45 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+
+from tests.cases import GPU, HOPPER
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    phases=[Phase.explicit, Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=1000, phases=list(Phase))
+settings.load_profile("quick")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not GPU:
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("hopper") and not HOPPER:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed_and_share_the_gpu():
+    torch.manual_seed(0)
+    yield
+    if torch.cuda.memory_reserved() > 2**29:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(
+    params=[pytest.param(False, id="forward"), pytest.param(True, id="backward", marks=pytest.mark.backward)]
+)
+def grad(request):
+    """Runs a test twice: on the forward pass alone, then with gradients."""
+    return request.param
