@@ -1,0 +1,139 @@
+"""The `flash3 bench` command."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import reduce
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from typer import Argument, Option
+
+from flash3.profiling import latency
+from flash3.profiling.contest import Job, contest, warm_caches
+from flash3.profiling.peers import lineup
+from flash3.profiling.report import markdown, one_line, show
+from flash3.profiling.results import Report
+from flash3.profiling.workloads import Direction, parse_shape, select
+
+
+class Passes(StrEnum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    BOTH = "both"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one run measures."""
+
+    jobs: Sequence[Job]
+    names: Sequence[str]
+    workers: int
+    host: bool
+    first_calls: Sequence[Direction]
+
+
+def bench(
+    cases: Annotated[
+        list[str] | None,
+        Argument(help="Groups (long, short, model, varlen), case names or patterns. Default: all."),
+    ] = None,
+    passes: Annotated[Passes, Option("--pass", help="Which pass to time.")] = Passes.FORWARD,
+    peers: Annotated[str, Option(help="Comma-separated, such as fa4,cudnn or default,flex.")] = "default",
+    shape: Annotated[list[str] | None, Option(help="Your own B,S,H,D; H may be H/Hkv and D D/Dv.")] = None,
+    causal: Annotated[bool, Option("--causal", help="Make each --shape causal.")] = False,
+    window: Annotated[tuple[int, int], Option(min=-1, help="Each --shape's left and right window.")] = (
+        -1,
+        -1,
+    ),
+    fp16: Annotated[bool, Option("--fp16", help="Use FP16 inputs instead of BF16.")] = False,
+    host: Annotated[bool, Option("--host", help="Measure the host time of a small call.")] = False,
+    first_call: Annotated[bool, Option("--first-call", help="Measure compiling and cache loading.")] = False,
+    warm: Annotated[int, Option(min=0, help="First compile flash3 and FA4 in this many processes.")] = 0,
+    load: Annotated[
+        list[Path] | None, Option(exists=True, dir_okay=False, help="Report saved results; needs no GPU.")
+    ] = None,
+    json: Annotated[Path | None, Option(dir_okay=False, help="Save the results as they come.")] = None,
+    tables: Annotated[Path | None, Option("--markdown", dir_okay=False, help="Save the tables.")] = None,
+    plot: Annotated[Path | None, Option(dir_okay=False, help="Save a bar chart.")] = None,
+) -> None:
+    """Time flash3 beside standard attention and every installed peer."""
+    directions = list(Direction) if passes == Passes.BOTH else [Direction(passes)]
+    try:
+        if not shape and (causal or window != (-1, -1)):
+            raise ValueError("--causal and --window describe a --shape, and none was given")
+        if load and (cases or shape or host or first_call):
+            raise ValueError("--load reports saved results and measures nothing")
+        chosen = select(*(cases or ([] if shape or host or first_call else ["*"])))
+        chosen += [replace(parse_shape(text), causal=causal, window=window) for text in shape or []]
+        chosen = [replace(case, dtype=torch.float16) if fp16 else case for case in chosen]
+        jobs = [(case, way) for way in directions for case in chosen if way in case.directions]
+        if chosen and not jobs:
+            raise ValueError("a deterministic case is timed only with --pass backward")
+        names = lineup(*filter(None, peers.split(",")))
+        saved = reduce(Report.merge, map(Report.load, load)) if load else None
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
+    for path in filter(None, (json, tables, plot)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    report = saved or _measure(Plan(jobs, names, warm, host, directions if first_call else []), json)
+    _publish(report, json, tables, plot)
+    if any("flash3" not in result.times for result in report.results):
+        raise typer.Exit(1)
+
+
+def _measure(plan: Plan, json: Path | None) -> Report:
+    if not torch.cuda.is_available():
+        typer.echo("flash3 bench needs a CUDA GPU, and PyTorch finds none. Try `flash3 demo`.", err=True)
+        raise typer.Exit(1)
+    cudnn = torch.backends.cudnn.version()
+    report = Report(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {cudnn}")
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+    # No refresh thread: it would compete with the timed launches for the interpreter.
+    with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
+        for _ in _steps(plan, report, progress):
+            if json:
+                report.save(json)
+    return report
+
+
+def _steps(plan: Plan, report: Report, progress: Progress) -> Iterator[None]:
+    """Fills the report, and yields each time that it grows."""
+    task = progress.add_task("starting", total=None)
+
+    def announce(description: str, done: int, total: int) -> None:
+        progress.update(task, description=description, completed=done, total=total, refresh=True)
+
+    if plan.workers:
+        for done, total in warm_caches(plan.jobs, plan.names, plan.workers):
+            announce("compiling", done, total)
+    for done, (case, direction) in enumerate(plan.jobs):
+        announce(f"{direction} {case.name}", done, len(plan.jobs))
+        report.results.append(contest(case, direction, plan.names))
+        progress.console.print(one_line(report.results[-1]), highlight=False, soft_wrap=True)
+        yield
+    if plan.host:
+        announce("host time", 0, 1)
+        report.host_us = latency.host_times(plan.names)
+        yield
+    if plan.first_calls:
+        announce("first call", 0, 1)
+        report.first_call_s = latency.first_call_times(plan.first_calls)
+        yield
+
+
+def _publish(report: Report, json: Path | None, tables: Path | None, picture: Path | None) -> None:
+    show(report, Console() if Console().is_terminal else Console(width=200))
+    if json:
+        report.save(json)
+    if tables:
+        tables.write_text(markdown(report), encoding="utf-8")
+    if picture and report.results:
+        from flash3.profiling.plot import plot
+
+        plot(report, picture)

@@ -1,0 +1,118 @@
+"""Runs the contenders on one case: compile, check, then time those that were right."""
+
+import math
+import multiprocessing
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from flash3.profiling.check import TOLERANCE, Output, Reference
+from flash3.profiling.peers import CONTENDERS, Attend, UnsupportedError
+from flash3.profiling.results import Result, Run
+from flash3.profiling.timing import time_interleaved, with_peak_memory
+from flash3.profiling.workloads import Case, Direction, Inputs
+
+Job = tuple[Case, Direction]
+
+
+def contest(case: Case, direction: Direction, names: Sequence[str]) -> Result:
+    """Times the named contenders side by side. One that refuses or is wrong gets a note and no time."""
+    inputs = case.inputs()
+    reference = Reference(case, inputs, direction)
+    calls: dict[str, Callable[[], Output]] = {}
+    runs: dict[str, Run] = {}
+    for name in names:
+        if direction == Direction.BACKWARD and not CONTENDERS[name].backward:
+            continue
+        try:
+            call = bind(CONTENDERS[name].build(case, inputs), case, inputs, direction)
+            runs[name] = _audit(call, case, reference)
+            if not runs[name].wrong:
+                calls[name] = call
+        except Exception as error:  # each peer refuses in its own way
+            runs[name] = Run(note=_reason(error))
+            torch.cuda.synchronize()  # raises if the CUDA context is lost, which no later result survives
+    runs |= {name: replace(runs[name], us=us) for name, us in time_interleaved(calls).items()}
+    flops, floor_us = case.flops(direction), case.floor_us(direction)
+    return Result(case.name, case.group, case.shape, direction, flops, floor_us, runs)
+
+
+def bind(attend: Attend, case: Case, inputs: Inputs, direction: Direction) -> Callable[[], Output]:
+    """The call to time: an inference forward pass, or the backward pass alone on a retained graph."""
+    q, k, v, dout, _ = inputs
+    if direction == Direction.FORWARD:
+        return lambda: attend(q, k, v)
+    leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
+    out = attend(*leaves)
+
+    def backward() -> Output:
+        with _deterministic_torch() if case.deterministic else nullcontext():
+            return torch.autograd.grad(out, leaves, dout, retain_graph=True)
+
+    return backward
+
+
+def warm_caches(jobs: Sequence[Job], names: Sequence[str], workers: int) -> Iterator[tuple[int, int]]:
+    """Fills the contenders' disk caches in parallel, and yields (done, total) as it goes.
+
+    Failures are left for `contest` to meet and report.
+    """
+    # In lineup order, so that no worker compiles flash3 after a peer has had the chance to patch the DSL.
+    tasks = [(name, *job) for name in names if CONTENDERS[name].disk_cache for job in jobs]
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        futures = [pool.submit(_run_once, *task) for task in tasks]
+        for done, _ in enumerate(as_completed(futures), start=1):
+            yield done, len(tasks)
+
+
+def _run_once(name: str, case: Case, direction: Direction) -> None:
+    inputs = case.inputs()
+    bind(CONTENDERS[name].build(case, inputs), case, inputs, direction)()
+    torch.cuda.empty_cache()
+
+
+def _audit(call: Callable[[], Output], case: Case, reference: Reference) -> Run:
+    """Judges the second call, because the timed ones also run on whatever state an earlier call left."""
+    first = call()
+    _poison(first)
+    output, peak_bytes = with_peak_memory(call)
+    error = reference.error(output)
+    if error == math.inf:
+        return Run(wrong=True, note="wrong: misshapen or not finite")
+    if error > TOLERANCE:
+        return Run(error=error, wrong=True, note=f"wrong: off by {error:.1%}")
+    if case.deterministic and not all(map(torch.equal, first, output)):
+        return Run(error=error, wrong=True, note="wrong: two calls differ")
+    return Run(peak_bytes=peak_bytes, error=error)
+
+
+def _poison(output: Output) -> None:
+    """Leaves NaN in the blocks that the next result will reuse, in place of a rival's right answer."""
+    tensors = [output] if isinstance(output, torch.Tensor) else output
+    blocks = [torch.full_like(tensor, math.nan) for tensor in tensors]
+    del blocks
+
+
+@contextmanager
+def _deterministic_torch() -> Iterator[None]:
+    """PyTorch's switch, the only one that its own kernels read, without the fills that it adds."""
+    settings: Any = torch.utils.deterministic
+    enabled, fill = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory
+    torch.use_deterministic_algorithms(True)
+    settings.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(enabled)
+        settings.fill_uninitialized_memory = fill
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, UnsupportedError):
+        return str(error)
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}"

@@ -1,0 +1,200 @@
+"""The contenders: flash3 and the other attention implementations, each behind one signature.
+
+Whatever a model would build once and reuse (masks, lengths) is built outside the timed call.
+"""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import flash3
+from flash3.profiling.workloads import Case, Inputs
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # (q, k, v) to out, all laid out as Inputs
+
+MAX_SCORE_BYTES = 4 * 2**30
+
+
+class UnsupportedError(Exception):
+    """The contender has no way to run the case."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    build: Callable[[Case, Inputs], Attend]
+    module: str = "torch"  # what has to be installed
+    backward: bool = True
+    default: bool = True  # else it runs only when named
+    disk_cache: bool = False  # it compiles on first use, and other processes can reuse the result
+
+    @property
+    def installed(self) -> bool:
+        package = self.module.partition(".")[0]
+        return find_spec(package) is not None and find_spec(self.module) is not None
+
+
+def _refuse(condition: bool, reason: str) -> None:
+    if condition:
+        raise UnsupportedError(reason)
+
+
+def _flash_api(module: Any, case: Case, inputs: Inputs, **options: Any) -> Callable[..., Any]:
+    """Binds a case to FlashAttention's pair of functions, whose versions agree only on keywords."""
+    options |= {"causal": case.causal, "window_size": case.window, "deterministic": case.deterministic}
+    if not case.ragged:
+        return partial(module.flash_attn_func, **options)
+    options |= {"cu_seqlens_q": inputs.cu_seqlens, "max_seqlen_q": case.longest}
+    options |= {"cu_seqlens_k": inputs.cu_seqlens, "max_seqlen_k": case.longest}
+    return partial(module.flash_attn_varlen_func, **options)
+
+
+def ours(case: Case, inputs: Inputs, **options: Any) -> Attend:
+    """flash3's public call; `options` may name a tiling."""
+    return _flash_api(flash3, case, inputs, **options)
+
+
+def standard(case: Case, inputs: Inputs) -> Attend:
+    """Two matmuls around a softmax, with the scores in memory."""
+    _refuse(case.ragged, "no ragged batches")
+    score_bytes = len(case.lengths) * case.heads * case.longest**2 * case.dtype.itemsize
+    _refuse(score_bytes > MAX_SCORE_BYTES, f"scores would take over {MAX_SCORE_BYTES >> 30} GiB")
+    positions = torch.arange(case.longest, device=inputs.q.device)
+    hidden = ~case.sees(positions[:, None], positions) if case.masked else None
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        grouped = torch.unflatten(q * case.dim**-0.5, 2, (case.heads_kv, -1))
+        scores = torch.einsum("bqhgd,bkhd->bhgqk", grouped, k)
+        if hidden is not None:
+            scores = scores.masked_fill(hidden, -math.inf)
+        return torch.einsum("bhgqk,bkhd->bqhgd", scores.softmax(-1), v).flatten(2, 3)
+
+    return attend
+
+
+def fa2(case: Case, inputs: Inputs) -> Attend:
+    """PyTorch's flash backend, through the operator under SDPA, which adds windows and ragged batches."""
+    _refuse(case.dim != case.dim_v, "no unequal head dims")
+    lengths = (inputs.cu_seqlens, inputs.cu_seqlens, case.longest, case.longest)
+    window = {"window_size_left": case.window[0], "window_size_right": case.window[1]}
+    forward = torch.ops.aten._flash_attention_forward
+    return lambda q, k, v: forward(q, k, v, *lengths, 0.0, case.causal, False, **window)[0]
+
+
+def sdpa(case: Case, inputs: Inputs) -> Attend:
+    """SDPA on the backend that PyTorch picks."""
+    _refuse(case.ragged, "no ragged batches")
+    _refuse(case.windowed, "no windows")
+    _refuse(case.deterministic, "no deterministic mode")
+    causal, grouped = case.causal, case.heads != case.heads_kv
+    return lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=causal, enable_gqa=grouped
+    ).transpose(1, 2)
+
+
+def cudnn(case: Case, inputs: Inputs) -> Attend:
+    unpinned = sdpa(case, inputs)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return unpinned(q, k, v)
+
+    return attend
+
+
+def cudnn_ragged(case: Case, inputs: Inputs) -> Attend:
+    """cuDNN's ragged kernels, through an operator that PyTorch 2.11 ships but keeps switched off."""
+    _refuse(not case.ragged, "only ragged batches")
+    _refuse(case.windowed, "no windows")
+    _refuse(case.deterministic, "no deterministic mode")
+    lengths = (inputs.cu_seqlens, inputs.cu_seqlens, case.longest, case.longest)
+    forward = torch.ops.aten._cudnn_attention_forward
+    return lambda q, k, v: forward(q, k, v, None, *lengths, True, 0.0, case.causal)[0]
+
+
+def fa3(case: Case, inputs: Inputs) -> Attend:
+    """FlashAttention-3's C++ kernels as the fa3-fwd wheel builds them."""
+    _refuse(case.windowed, "built without windows")
+    _refuse(case.dtype != torch.bfloat16, "built without FP16")
+    return _flash_api(import_module("fa3_fwd_interface"), case, inputs)
+
+
+def fa3_full(case: Case, inputs: Inputs) -> Attend:
+    return _flash_api(import_module("flash_attn_interface"), case, inputs)
+
+
+def fa4(case: Case, inputs: Inputs) -> Attend:
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")  # read on import
+    out_and_lse = _flash_api(import_module("flash_attn.cute"), case, inputs)
+    return lambda q, k, v: out_and_lse(q, k, v)[0]
+
+
+def flex(case: Case, inputs: Inputs) -> Attend:
+    """FlexAttention, autotuned for this one shape. A ragged batch is one sequence under a document mask."""
+    from torch._functorch import config
+    from torch.nn.attention.flex_attention import flex_attention
+
+    torch.compiler.reset()  # past a few recompilations, torch.compile would fall back to eager
+    config.donated_buffer = False  # the backward pass is timed on a retained graph
+    compiled = torch.compile(flex_attention, dynamic=False, mode="max-autotune-no-cudagraphs")
+    mask = _block_mask(case, inputs.q.device) if case.masked or case.ragged else None
+
+    def attend(*qkv: Tensor) -> Tensor:
+        q, k, v = ((tensor[None] if case.ragged else tensor).transpose(1, 2) for tensor in qkv)
+        out: Any = compiled(q, k, v, block_mask=mask, enable_gqa=case.heads != case.heads_kv)
+        return torch.transpose(out, 1, 2).squeeze(0) if case.ragged else torch.transpose(out, 1, 2)
+
+    return attend
+
+
+def _block_mask(case: Case, device: torch.device) -> Any:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    left, right = case.reach
+    owner = torch.repeat_interleave(torch.tensor(case.lengths, device=device))
+
+    def within_reach(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key >= query - left) & (key <= query + right)
+
+    def within_sequence(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return within_reach(batch, head, query, key) & (owner[query] == owner[key])
+
+    keep, rows = (within_sequence, len(owner)) if case.ragged else (within_reach, case.longest)
+    return torch.compile(create_block_mask)(keep, None, None, rows, rows, device)
+
+
+CONTENDERS = {
+    "flash3": Contender(ours, disk_cache=True),
+    "standard": Contender(standard),
+    "fa2": Contender(fa2),
+    "cudnn": Contender(cudnn),
+    "fa3": Contender(fa3, "fa3_fwd_interface", backward=False),
+    "fa3-full": Contender(fa3_full, "flash_attn_interface"),
+    "fa4": Contender(fa4, "flash_attn.cute", disk_cache=True),
+    "flex": Contender(flex, default=False),
+    "sdpa": Contender(sdpa, default=False),
+    "cudnn-ragged": Contender(cudnn_ragged, default=False),
+}
+
+
+def lineup(*peers: str) -> list[str]:
+    """flash3, then the named peers. "default" stands for every default peer that is installed."""
+    names = ["flash3"]
+    for peer in peers:
+        if peer == "default":
+            names += [name for name, each in CONTENDERS.items() if each.default and each.installed]
+        elif peer not in CONTENDERS:
+            raise ValueError(f"unknown peer {peer!r}; choose from default, {', '.join(CONTENDERS)}")
+        elif not CONTENDERS[peer].installed:
+            raise ValueError(f"{peer} needs the module {CONTENDERS[peer].module}, which is not installed")
+        else:
+            names.append(peer)
+    return list(dict.fromkeys(names))

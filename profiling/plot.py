@@ -1,0 +1,62 @@
+"""A Report as a bar chart: one panel for each group and direction."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from flash3.profiling.results import Report, Result, score
+
+COLOURS = {
+    "flash3": "#d62728",
+    "fa3": "#1f5fa8",
+    "fa3-full": "#17365d",
+    "fa4": "#6baed6",
+    "cudnn": "#5aa469",
+    "cudnn-ragged": "#a1d99b",
+    "sdpa": "#2d6a4f",
+    "flex": "#9e86c8",
+    "fa2": "#8c8c8c",
+    "standard": "#cfcfcf",
+}
+
+
+def plot(report: Report, path: Path) -> None:
+    sections = report.sections()
+    figure = Figure(figsize=(12, 0.8 + 2.3 * len(sections)), layout="constrained")
+    panels = figure.subplots(len(sections), squeeze=False)[:, 0]
+    for axes, ((direction, group), results) in zip(panels, sections.items(), strict=True):
+        ratios = score(results)
+        verdict = f": {ratios.mean:.2f}x the fastest peer" if ratios else ""
+        axes.set_title(f"{direction.capitalize()}, {group}{verdict}", loc="left", fontsize=11)
+        _bars(axes, results)
+    legend = [Patch(color=COLOURS[name], label=name) for name in _timed(report.results)]
+    figure.legend(handles=legend, loc="outside upper center", ncols=len(COLOURS), frameon=False)
+    figure.supxlabel(report.machine, fontsize=9, color="dimgray")
+    figure.savefig(path, dpi=120)
+
+
+def _timed(results: Sequence[Result]) -> list[str]:
+    return [name for name in COLOURS if any(name in result.times for result in results)]
+
+
+def _bars(axes: Axes, results: Sequence[Result]) -> None:
+    """A cluster of bars for each case, with flash3's ratio above it."""
+    width = 0.8 / max(len(_timed(results)), 1)
+    for centre, result in enumerate(results):
+        names = _timed([result])
+        heights = [result.tflops(name) for name in names]
+        places = [centre + width * (slot - (len(names) - 1) / 2) for slot in range(len(names))]
+        axes.bar(places, heights, width, color=[COLOURS[name] for name in names])
+        if result.ratio:
+            axes.text(centre, max(heights), f"{result.ratio:.2f}x", ha="center", va="bottom", fontsize=9)
+    labels = [result.case.replace("-causal", "\ncausal") for result in results]
+    axes.set_xticks(range(len(results)), labels, fontsize=8.5)
+    axes.set_xlim(-0.55, max(len(results), 6) - 0.45)
+    axes.set_ylabel("TFLOP/s")
+    axes.margins(y=0.12)
+    axes.set_axisbelow(True)
+    axes.grid(axis="y", color="#ececec")
+    axes.spines[["top", "right"]].set_visible(False)

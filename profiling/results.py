@@ -1,0 +1,108 @@
+"""What a benchmark run found, and its JSON form."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import geometric_mean
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Run:
+    """One contender on one case. Without a time, `note` says why."""
+
+    us: float | None = None
+    peak_bytes: int = 0
+    error: float | None = None
+    wrong: bool = False
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Result:
+    """All contenders on one case, in one direction."""
+
+    case: str
+    group: str
+    shape: str
+    direction: str
+    flops: int
+    floor_us: float
+    runs: dict[str, Run]
+
+    @property
+    def times(self) -> dict[str, float]:
+        return {name: run.us for name, run in self.runs.items() if run.us is not None}
+
+    @property
+    def fastest_peer(self) -> str | None:
+        peers = [name for name in self.times if name != "flash3"]
+        return min(peers, key=self.times.__getitem__, default=None)
+
+    @property
+    def ratio(self) -> float | None:
+        """The fastest peer's time over flash3's."""
+        if self.fastest_peer is None or "flash3" not in self.times:
+            return None
+        return self.times[self.fastest_peer] / self.times["flash3"]
+
+    def tflops(self, name: str) -> float:
+        return self.flops / self.times[name] / 1e6
+
+
+class Score(NamedTuple):
+    """The ratios of a set of results."""
+
+    mean: float
+    worst: float
+    worst_case: str
+    cases: int
+
+
+def score(results: Sequence[Result]) -> Score | None:
+    ratios = [(result.ratio, result.case) for result in results if result.ratio is not None]
+    if not ratios:
+        return None
+    return Score(geometric_mean(ratio for ratio, _ in ratios), *min(ratios), len(ratios))
+
+
+@dataclass
+class Report:
+    machine: str
+    results: list[Result] = field(default_factory=list)
+    host_us: dict[str, float] = field(default_factory=dict)
+    first_call_s: dict[str, dict[str, float]] = field(default_factory=dict)  # by direction, then cache state
+
+    def sections(self) -> dict[tuple[str, str], list[Result]]:
+        """The results by (direction, group), forward first."""
+        sections: dict[tuple[str, str], list[Result]] = {}
+        for result in sorted(self.results, key=lambda result: result.direction != "forward"):
+            sections.setdefault((result.direction, result.group), []).append(result)
+        return sections
+
+    def save(self, path: Path) -> None:
+        """Replaces the file in one step, so that a run killed at any moment leaves valid JSON."""
+        partial = path.with_name(path.name + ".partial")
+        partial.write_text(json.dumps(asdict(self), indent=1) + "\n")
+        partial.replace(path)
+
+    def merge(self, later: "Report") -> "Report":
+        """Both reports as one. A case that is in both takes all its times from the later."""
+        if later.machine != self.machine:
+            raise ValueError(f"cannot merge results from {self.machine} with results from {later.machine}")
+        results = {(each.direction, each.shape): each for each in self.results + later.results}
+        host_us, first_call_s = (later.host_us or self.host_us, self.first_call_s | later.first_call_s)
+        return Report(self.machine, list(results.values()), host_us, first_call_s)
+
+    @classmethod
+    def load(cls, path: Path) -> "Report":
+        try:
+            saved = json.loads(path.read_text())
+            results = [
+                Result(**each | {"runs": {name: Run(**run) for name, run in each["runs"].items()}})
+                for each in saved["results"]
+            ]
+            return cls(**saved | {"results": results})
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} was not written by `flash3 bench --json`") from error

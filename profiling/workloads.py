@@ -1,0 +1,200 @@
+"""The benchmark's cases, and the work that each one cannot avoid."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from fnmatch import fnmatchcase
+from itertools import accumulate, product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# What an H100 SXM sustains on a large 16-bit GEMM and on a large copy.
+PEAK_FLOPS = 810e12
+PEAK_BANDWIDTH = 3.0e12
+
+
+class Direction(StrEnum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+
+
+class Inputs(NamedTuple):
+    """Tensors in (B, S, H, D), or in (total, H, D) with cu_seqlens when the case is ragged."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    dout: Tensor
+    cu_seqlens: Tensor | None
+
+
+@dataclass(frozen=True)
+class Case:
+    """One self-attention problem."""
+
+    name: str
+    group: str
+    lengths: tuple[int, ...]
+    heads: int
+    heads_kv: int
+    dim: int
+    dim_v: int
+    causal: bool = False
+    window: tuple[int, int] = (-1, -1)
+    ragged: bool = False
+    deterministic: bool = False
+    dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def directions(self) -> tuple[Direction, ...]:
+        """Determinism changes only the backward pass."""
+        return (Direction.BACKWARD,) if self.deterministic else tuple(Direction)
+
+    @property
+    def longest(self) -> int:
+        return max(self.lengths)
+
+    @property
+    def offsets(self) -> list[int]:
+        return [0, *accumulate(self.lengths)]
+
+    @property
+    def windowed(self) -> bool:
+        return self.window != (-1, -1)
+
+    @property
+    def masked(self) -> bool:
+        return self.causal or self.windowed
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """How many keys a query can see before and after its own."""
+        left, right = (side if side >= 0 else self.longest for side in self.window)
+        return left, 0 if self.causal else right
+
+    @property
+    def shape(self) -> str:
+        count = len(self.lengths)
+        parts = [
+            f"{count} sequences" if self.ragged else f"B{count} S{self.longest}",
+            f"H{self.heads}" + (f"/{self.heads_kv}" if self.heads_kv != self.heads else ""),
+            f"D{self.dim}" + (f"/{self.dim_v}" if self.dim_v != self.dim else ""),
+            "causal" if self.causal else "",
+            f"window {self.window}" if self.windowed else "",
+            "deterministic" if self.deterministic else "",
+            "fp16" if self.dtype == torch.float16 else "",
+        ]
+        return ", ".join(filter(None, parts))
+
+    def sees(self, query: Tensor, key: Tensor) -> Tensor:
+        """The mask, on positions that broadcast against each other."""
+        left, right = self.reach
+        return (key >= query - left) & (key <= query + right)
+
+    def pairs(self) -> int:
+        """Visible (query, key) pairs of one head."""
+        hidden = (max(length - 1 - side, 0) for length in self.lengths for side in self.reach)
+        return sum(length**2 for length in self.lengths) - sum(edge * (edge + 1) // 2 for edge in hidden)
+
+    def flops(self, direction: Direction) -> int:
+        forward = direction == Direction.FORWARD
+        depth = self.dim + self.dim_v if forward else 3 * self.dim + 2 * self.dim_v
+        return 2 * depth * self.heads * self.pairs()
+
+    def traffic(self, direction: Direction) -> int:
+        """Bytes of q, k, v and out, each moved once; backward moves their four gradients too."""
+        elements = sum(self.lengths) * (self.heads + self.heads_kv) * (self.dim + self.dim_v)
+        return elements * self.dtype.itemsize * (1 if direction == Direction.FORWARD else 2)
+
+    def floor_us(self, direction: Direction) -> float:
+        return 1e6 * max(self.flops(direction) / PEAK_FLOPS, self.traffic(direction) / PEAK_BANDWIDTH)
+
+    def inputs(self, device: str = "cuda") -> Inputs:
+        """Standard normal tensors, the same on every call."""
+        generator = torch.Generator(device).manual_seed(0)
+        rows = (sum(self.lengths),) if self.ragged else (len(self.lengths), self.longest)
+
+        def normal(heads: int, dim: int) -> Tensor:
+            return torch.randn((*rows, heads, dim), generator=generator, device=device, dtype=self.dtype)
+
+        return Inputs(
+            q=normal(self.heads, self.dim),
+            k=normal(self.heads_kv, self.dim),
+            v=normal(self.heads_kv, self.dim_v),
+            dout=normal(self.heads, self.dim_v),
+            cu_seqlens=torch.tensor(self.offsets, dtype=torch.int32, device=device) if self.ragged else None,
+        )
+
+
+def lognormal_lengths(seed: int, median: int, sigma: float, cap: int, total: int) -> tuple[int, ...]:
+    """Lengths in [1, cap] that add up to `total`; the last is cut to fit."""
+    rng = random.Random(seed)
+    lengths: list[int] = []
+    while total:
+        lengths.append(min(max(int(rng.lognormvariate(math.log(median), sigma)), 1), cap, total))
+        total -= lengths[-1]
+    return tuple(lengths)
+
+
+def _sweep(group: str, lengths: Sequence[int]) -> list[Case]:
+    """The paper's grid: 16k tokens a batch and a hidden size of 2048."""
+    cases = []
+    for dim, causal, length in product((64, 128, 256), (False, True), lengths):
+        name = f"d{dim}-s{length}" + ("-causal" if causal else "")
+        heads = 2048 // dim
+        cases.append(Case(name, group, (length,) * (16384 // length), heads, heads, dim, dim, causal))
+    return cases
+
+
+_LLAMA = Case("llama-8k", "model", (8192,) * 2, 32, 8, 128, 128, causal=True)
+_DOCUMENTS = lognormal_lengths(seed=1, median=600, sigma=1.2, cap=8192, total=32768)
+_CHAT = lognormal_lengths(seed=2, median=150, sigma=0.8, cap=2048, total=32768)
+_SENTENCES = lognormal_lengths(seed=3, median=40, sigma=0.7, cap=512, total=65536)
+
+CASES = {
+    case.name: case
+    for case in (
+        *_sweep("long", (4096, 16384)),
+        *_sweep("short", (512, 1024)),
+        _LLAMA,
+        Case("mla-prefill-4k", "model", (4096,) * 2, 32, 32, 192, 128, causal=True),
+        Case("window-128", "model", (8192,) * 2, 64, 8, 64, 64, causal=True, window=(127, 0)),
+        Case("window-1024", "model", (8192,) * 2, 32, 16, 128, 128, causal=True, window=(1023, 0)),
+        Case("vit-197", "model", (197,) * 256, 16, 16, 64, 64),
+        Case("dit-d72", "model", (1024,) * 32, 16, 16, 72, 72),
+        Case("video-32k", "model", (32760,), 12, 12, 128, 128),
+        replace(_LLAMA, name="llama-8k-deterministic", deterministic=True),
+        Case("documents", "varlen", _DOCUMENTS, 32, 8, 128, 128, causal=True, ragged=True),
+        Case("chat", "varlen", _CHAT, 32, 8, 128, 128, causal=True, ragged=True),
+        Case("sentences", "varlen", _SENTENCES, 12, 12, 64, 64, ragged=True),
+    )
+}
+
+
+def select(*patterns: str) -> list[Case]:
+    """The cases whose name or group matches one of the shell-style patterns."""
+    chosen: list[Case] = []
+    for pattern in patterns:
+        found = [case for case in CASES.values() if pattern == case.group or fnmatchcase(case.name, pattern)]
+        if not found:
+            groups = dict.fromkeys(case.group for case in CASES.values())
+            raise ValueError(f"no case matches {pattern!r}; choose from {', '.join([*groups, *CASES])}")
+        chosen += [case for case in found if case not in chosen]
+    return chosen
+
+
+def parse_shape(text: str) -> Case:
+    """A dense case from "B,S,H,D", where H may be "H/Hkv" and D may be "D/Dv"."""
+    match [field.strip().split("/") for field in text.split(",")]:
+        case [[batch], [length], [_] | [_, _] as heads, [_] | [_, _] as dims]:
+            sizes = (batch, length, heads[0], heads[-1], dims[0], dims[-1])
+            if all(size.isdecimal() and int(size) > 0 for size in sizes):
+                b, s, h, h_kv, d, d_v = map(int, sizes)
+                if h % h_kv:
+                    raise ValueError(f"{h} query heads do not divide among {h_kv} KV heads")
+                return Case(text, "custom", (s,) * b, h, h_kv, d, d_v)
+    raise ValueError(f"a shape is B,S,H,D in positive integers, such as 2,8192,32/8,128; got {text!r}")
