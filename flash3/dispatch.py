@@ -59,7 +59,7 @@ def backward(
 def plan(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Options) -> Plan:
     try:
         return _plans[_signature(q, k, v, lengths, options)]
-    except (KeyError, AttributeError, TypeError):
+    except (KeyError, AttributeError, TypeError, ValueError):
         pass  # a new signature, or arguments too malformed to have one: the checks tell which
     problem = to_problem(q, k, v, lengths, options)
     path = _choose_path(problem)

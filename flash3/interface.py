@@ -186,7 +186,7 @@ def _attend(
     if is_compiling():
         results = ops.forward(q, k, v, lengths, options, out)
     elif needs_grad:
-        results = Attention.apply(q, k, v, lengths, options)
+        results = Attention.apply(q, k, v, lengths, options)  # type: ignore[no-untyped-call, unused-ignore]
     else:
         results = dispatch.forward(q, k, v, lengths, options, out, return_lse)
     return results if return_lse else results[0]

@@ -1,9 +1,7 @@
 """Attention as custom operators, which torch.compile calls without tracing. Eager calls skip this layer."""
 
-from ast import literal_eval
 from dataclasses import fields
-from functools import lru_cache
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
@@ -14,12 +12,13 @@ from flash3.buffers import check_like, lse_dtype
 from flash3.kernels.config import Tiling
 from flash3.problem import Lengths
 
+_TILING_TYPES = tuple(get_type_hints(Tiling).values())  # each is int or bool
 _LENGTHS = "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seqused_q, Tensor? seqused_k"
-_OPTIONS = "float? softmax_scale, bool causal, SymInt? left, SymInt? right, bool deterministic, str? tiling"
+_OPTIONS = "float? scale, bool causal, SymInt? left, SymInt? right, bool deterministic, SymInt[]? tiling"
 _FORWARD = f"(Tensor q, Tensor k, Tensor v, {_LENGTHS}, {_OPTIONS}) -> (Tensor, Tensor)"
 _BACKWARD = (
-    f"(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? dlse, {_LENGTHS}, {_OPTIONS})"
-    " -> (Tensor, Tensor, Tensor)"
+    f"(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? dlse, {_LENGTHS},"
+    f" {_OPTIONS}) -> (Tensor, Tensor, Tensor)"
 )
 
 
@@ -37,18 +36,14 @@ def flatten(lengths: Lengths, options: Options) -> tuple[Any, ...]:
     """The operators' trailing arguments: a schema has no place for a tuple or a dataclass."""
     check_options(options)
     scale, causal, (left, right), deterministic, tiling = options
-    text = None if tiling is None else "".join(f"{getattr(tiling, f.name)!r}," for f in fields(tiling))
-    return *lengths, scale, bool(causal), left, right, bool(deterministic), text
+    numbers = None if tiling is None else [int(getattr(tiling, field.name)) for field in fields(tiling)]
+    return *lengths, scale, bool(causal), left, right, bool(deterministic), numbers
 
 
 def _unflatten(flat: tuple[Any, ...]) -> tuple[Lengths, Options]:
-    *lengths, scale, causal, left, right, deterministic, text = flat
-    return Lengths(*lengths), Options(scale, causal, (left, right), deterministic, _parse_tiling(text))
-
-
-@lru_cache
-def _parse_tiling(text: str | None) -> Tiling | None:
-    return None if text is None else Tiling(*literal_eval(text))
+    *lengths, scale, causal, left, right, deterministic, numbers = flat
+    tiling = None if numbers is None else Tiling(*(t(n) for t, n in zip(_TILING_TYPES, numbers, strict=True)))
+    return Lengths(*lengths), Options(scale, causal, (left, right), deterministic, tiling)
 
 
 @torch.library.custom_op("flash3::forward", mutates_args=(), schema=_FORWARD)

@@ -18,6 +18,7 @@ settings.register_profile(
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=1000, phases=list(Phase))
 settings.load_profile("quick")
 
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each worker starts a pool of its own
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -57,14 +57,17 @@ class PortablePath:
     ) -> tuple[Tensor, Tensor, Tensor]:
         problem = self.problem
         dq, dk, dv = q.new_empty(q.shape), *(x.new_zeros(x.shape, dtype=self.dtype) for x in (k, v))
-        delta = (dout.to(self.dtype) * out).sum(-1) - (0 if dlse is None else dlse.mT)
-        q, k, v, dout, lse, delta = map(self._batched, (q, k, v, dout, lse.mT[..., None], delta[..., None]))
+        dlse = torch.zeros_like(lse) if dlse is None else dlse
+        lse, dlse = lse.mT[..., None], dlse.mT[..., None]
+        q, k, v, dout, out, lse, dlse = map(self._batched, (q, k, v, dout, out, lse, dlse))
         dq_rows, dk_rows, dv_rows = map(self._batched, (dq, dk, dv))
         mask = Mask(problem, lengths, k.shape[1])
         with torch.autocast(problem.device.type, enabled=False):
             for rows in self._tiles(q):
-                tile = self._load(q, rows) * problem.scale, *(self._load(x, rows) for x in (dout, lse, delta))
-                dq_tile = torch.zeros_like(tile[0])
+                q_tile, dout_tile = self._load(q, rows) * problem.scale, self._load(dout, rows)
+                delta = (dout_tile * self._load(out, rows)).sum(-1, keepdim=True) - self._load(dlse, rows)
+                tile = q_tile, dout_tile, self._load(lse, rows), delta
+                dq_tile = torch.zeros_like(q_tile)
                 for keys, hidden in mask.blocks(rows, self.side):
                     dq_part, dk_part, dv_part = gradients(*tile, self._block(k, v, keys, hidden))
                     dq_tile += dq_part
@@ -93,7 +96,7 @@ class PortablePath:
 
     def _by_kv_head(self, x: Tensor, rows: slice) -> Tensor:
         heads_kv = self.problem.heads_kv
-        return x[:, rows].unflatten(2, (heads_kv, x.shape[2] // heads_kv)).transpose(1, 2)
+        return torch.unflatten(x[:, rows], 2, (heads_kv, x.shape[2] // heads_kv)).transpose(1, 2)
 
 
 def _tile_side(device: torch.device, tiles_at_once: int) -> int:
