@@ -1,0 +1,35 @@
+"""The `flash3` command."""
+
+import platform
+from importlib.metadata import distributions
+
+import torch
+import typer
+
+import flash3
+from flash3.demo import demo, show
+from flash3.dispatch import is_hopper
+from flash3.profiling.bench import bench
+
+app = typer.Typer(
+    help=flash3.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
+
+
+def info() -> None:
+    """Show versions, devices, and the path that each device takes."""
+    facts = {"flash3": flash3.__version__, "Python": platform.python_version(), "torch": torch.__version__}
+    for name in ("nvidia-cutlass-dsl", "apache-tvm-ffi", "cuda-bindings"):
+        facts[name] = next((found.version for found in distributions(name=name)), "not installed")
+    facts["cpu"] = "portable path"
+    for index in range(torch.cuda.device_count()):
+        device, card = torch.device("cuda", index), torch.cuda.get_device_properties(index)
+        path = "Hopper path for float16 and bfloat16" if is_hopper(device) else "portable path"
+        facts[str(device)] = (
+            f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory >> 30} GiB: {path}"
+        )
+    show(facts)
+
+
+for command in (demo, info, bench):
+    app.command()(command)
