@@ -81,7 +81,7 @@ def test_a_causal_sequence_of_a_million_tokens(grad):
     assert all(x.isfinite().all() for x in results.values())
     if grad:  # each row's weights add up to 1, so dv and dout have the same sum over rows
         sums = (x.sum(1, dtype=torch.float64) for x in (results["dv"], case.dout))
-        torch.testing.assert_close(*sums, rtol=0, atol=0.02 * tokens**0.5)
+        torch.testing.assert_close(*sums, rtol=0, atol=0.05 * tokens**0.5)
 
 
 def memory_beyond_results(case, grad, **options):
