@@ -57,10 +57,9 @@ def test_offsets_past_32_bits(grad):
     case = ragged(full(3, 16), padded([16, 5, 11], 16), heads=1, dim=128)
     storage = torch.empty(2**31 + MB, dtype=torch.bfloat16, device=DEVICE)
     views = (storage.as_strided(case.q.shape, (2**30, 128, 128, 1), 4096 * i) for i in range(5))
-    far = case.map(lambda x: next(views).copy_(x))
-    out, _ = flash3.forward(*far.qkv, **far.lengths, out=next(views))
+    verify(case, run(case.map(lambda x: next(views).copy_(x)), grad))
+    out, _ = flash3.forward(*case.qkv, **case.lengths, out=next(views).fill_(torch.nan))
     verify(case, {"out": out})
-    verify(case, run(far, grad))
 
 
 @pytest.mark.large
