@@ -1,0 +1,80 @@
+"""Compiles a kernel to an object file, which needs no GPU, and loads one."""
+
+import ctypes
+import inspect
+import re
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, Protocol
+
+import cutlass
+import tvm_ffi
+from cuda.bindings.driver import CUstream
+from cutlass import cute
+
+Launcher = Callable[..., None]
+
+OPTIONS = "--enable-tvm-ffi --gpu-arch sm_90a --divmod-semantics=python"
+TOOLCHAIN = f"DSL {cutlass.__version__}, {cutlass.CUDA_VERSION}, TVM-FFI {tvm_ffi.__version__}, {OPTIONS}"
+OLDEST_PTXAS = (13, 3)  # older ones can miscompile a pipelined WGMMA that reads registers, as P V does
+ENTRY = "launch"
+
+
+class Kernel(Protocol):
+    """A frozen dataclass, whose repr says all that the machine code depends on."""
+
+    @property
+    def launch(self) -> Callable[..., None]: ...
+
+
+def build(kernel: Kernel) -> bytes:
+    parameters = inspect.signature(kernel.launch).parameters.values()
+    compiled = cute.compile(kernel.launch, *(_example(p.annotation) for p in parameters), options=OPTIONS)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.o")
+        compiled.export_to_c(str(path), ENTRY)
+        code = path.read_bytes()
+    check_ptxas(code)
+    return code
+
+
+def check_ptxas(code: bytes) -> None:
+    """The DSL embeds two assemblers and picks one by the driver's version. The cubin says which."""
+    found = re.search(rb"Cuda compilation tools, release (\d+)\.(\d+)", code)
+    if found is None or (int(found[1]), int(found[2])) < OLDEST_PTXAS:
+        used = f"ptxas {found[1].decode()}.{found[2].decode()}" if found else "an unknown ptxas"
+        raise RuntimeError(
+            f"The CuTe DSL compiled with {used}, and versions below 13.3 can miscompile WGMMA. "
+            "flash3 needs NVIDIA driver 580 or later, and nvidia-cutlass-dsl[cu13]."
+        )
+
+
+def load(code: bytes) -> Launcher:
+    _open_runtime()
+    with tempfile.NamedTemporaryFile(suffix=".o") as file:
+        file.write(code)
+        file.flush()
+        launcher: Launcher = getattr(cute.runtime.load_module(file.name, enable_tvm_ffi=True), ENTRY)
+    return launcher
+
+
+def constant(values: tuple[Any, ...]) -> Any:
+    """Converts a nested tuple once, so that each launch passes only a handle."""
+    return tvm_ffi.convert(values)
+
+
+@cache
+def _open_runtime() -> None:
+    for library in cute.runtime.find_runtime_libraries(enable_tvm_ffi=True):
+        ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL)
+
+
+def _example(kind: Any) -> Any:
+    """A stand-in for an argument, which is a number, a NamedTuple of arguments or a stream."""
+    if kind is CUstream:
+        return cute.runtime.make_fake_stream()
+    if issubclass(kind, tuple):
+        return kind(*map(_example, kind.__annotations__.values()))
+    return kind(0)

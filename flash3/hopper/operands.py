@@ -1,0 +1,55 @@
+"""Tensors as the kernels take them: an address, and a layout that TMA can walk."""
+
+import torch
+from torch import Tensor
+
+from flash3.kernels.hopper.tma import Layout
+from flash3.kernels.sequence import MARGINS
+from flash3.problem import Lengths
+
+ALIGNMENT = 8  # elements in the 16 bytes that TMA aligns to
+NO_LENGTHS = (0, 0, 0, 0)
+
+_counters: dict[tuple[int, int], Tensor] = {}
+
+
+def is_walkable(x: Tensor) -> bool:
+    *outer, (columns, step) = zip(x.shape, x.stride(), strict=True)
+    aligned = all(size == 1 or stride % ALIGNMENT == 0 for size, stride in outer)
+    return aligned and step == 1 and columns % ALIGNMENT == 0 and x.data_ptr() % 16 == 0
+
+
+def walkable(x: Tensor) -> Tensor:
+    """The tensor itself if TMA can walk it, or else a copy with the head dim padded by zeros."""
+    if is_walkable(x):
+        return x
+    copy = blank(x, x.shape, zeros=x.shape[-1] % ALIGNMENT != 0)
+    copy[..., : x.shape[-1]] = x
+    return copy
+
+
+def blank(like: Tensor, shape: tuple[int, ...], zeros: bool = False) -> Tensor:
+    padded = (*shape[:-1], -(-shape[-1] // ALIGNMENT) * ALIGNMENT)
+    return like.new_zeros(padded) if zeros else like.new_empty(padded)
+
+
+def layout(x: Tensor, batch: int) -> Layout:
+    strides = [stride * x.itemsize if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
+    if x.ndim == 3:
+        return Layout(batch + MARGINS, *x.shape, 0, *strides[:2])
+    return Layout(*x.shape, *strides[:3])
+
+
+def addresses(lengths: Lengths) -> tuple[int, ...]:
+    return tuple([0 if x is None else x.data_ptr() for x in lengths])
+
+
+def ticket_counter(device: torch.device, stream: int) -> Tensor:
+    """The scheduler's counter, which each launch leaves at zero, and which launches that may overlap must not
+    share. Launches on one stream do not overlap. A graph can be replayed on any stream, so it gets its own."""
+    if torch._C._cuda_isCurrentStreamCapturing():  # which also gives a new thread its CUDA context
+        return torch.zeros(1, dtype=torch.int32, device=device)
+    counter = _counters.get((device.index, stream))
+    if counter is None:
+        counter = _counters[device.index, stream] = torch.zeros(1, dtype=torch.int32, device=device)
+    return counter

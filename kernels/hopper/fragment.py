@@ -1,0 +1,117 @@
+"""A warpgroup's 64-row matrix, spread over its threads' registers as WGMMA lays it out.
+
+Warp w holds rows 16w to 16w + 15. A thread holds two of them, 8 apart, and in each two adjacent columns
+out of every 8. The four threads of a quad share their rows.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Constexpr, Float32, Int32, cute
+
+from flash3.kernels.hopper.dsl import ptx, registers, select, thread
+
+
+def own_row(half: int) -> Int32:
+    """The upper (0) or lower (1) of this thread's two rows."""
+    return (thread() >> 5) * 16 + ((thread() & 31) >> 2) + 8 * half
+
+
+def own_column() -> Int32:
+    """The first of this thread's columns."""
+    return (thread() & 3) * 2
+
+
+def fold(values: Sequence[Any], combine: Callable[[Any, Any], Any], arity: int = 2) -> Any:
+    """Reduces as a tree, so that the instructions do not wait for one another."""
+    queue = list(values)
+    while len(queue) > 1:
+        total, *rest = queue[:arity]
+        for value in rest:
+            total = combine(total, value)
+        queue = [*queue[arity:], total]
+    return queue[0]
+
+
+def across_quad(value: Float32, combine: Callable[[Float32, Float32], Float32]) -> Float32:
+    """Completes a row's reduction over the four threads that share the row."""
+    for distance in (1, 2):
+        value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
+    return value
+
+
+def transpose_quad(words: Sequence[Int32]) -> list[Int32]:
+    """Thread t of a quad receives word t of each of the four threads."""
+    words = list(words)
+    for distance in (1, 2):
+        upper = (thread() & distance) != 0
+        for low in (i for i in range(4) if not i & distance):
+            high = low + distance
+            received = cute.arch.shuffle_sync_bfly(select(upper, words[low], words[high]), distance)
+            words[low], words[high] = select(upper, received, words[low]), select(upper, words[high], received)
+    return words
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """A float32 matrix of 64 rows."""
+
+    data: cute.Tensor
+    columns: Constexpr[int]
+
+    @staticmethod
+    def allocate(columns: int, value: float | None = None) -> "Accumulator":
+        return Accumulator(registers(columns // 2, Float32, value), columns)
+
+    def values(self) -> list[Float32]:
+        return [self.data[i] for i in range(self.columns // 2)]
+
+    def assign(self, values: Sequence[Float32]) -> None:
+        for i, value in enumerate(values):
+            self.data[i] = value
+
+    def row(self, half: int) -> list[Float32]:
+        """This thread's share of one of its rows, left to right."""
+        return [self.data[i] for i in self._indices(half)]
+
+    def set_row(self, half: int, values: Sequence[Float32]) -> None:
+        for i, value in zip(self._indices(half), values, strict=True):
+            self.data[i] = value
+
+    def scale_rows(self, factors: cute.Tensor) -> None:
+        for half in range(2):
+            factor = factors[half]
+            self.set_row(half, [value * factor for value in self.row(half)])
+
+    def clear(self) -> None:
+        self.assign([Float32(0.0)] * (self.columns // 2))
+
+    def rounded(self, dtype: str) -> list[Int32]:
+        """Pairs of 16-bit values. Word 2j + half holds columns 8j + own_column() and the next."""
+        values = self.values()
+        return [
+            ptx(f"cvt.rn.{dtype}x2.f32 $0, $1, $2;", high, low, returns=[Int32], pure=True)[0]
+            for low, high in zip(values[::2], values[1::2], strict=True)
+        ]
+
+    def _indices(self, half: int) -> list[int]:
+        return [i for i in range(self.columns // 2) if (i >> 1) & 1 == half]
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A 16-bit matrix of 64 rows, as WGMMA's left operand. A rounded Accumulator has just this layout."""
+
+    data: cute.Tensor
+
+    @staticmethod
+    def allocate(columns: int) -> "Packed":
+        return Packed(registers(columns // 4, Int32, 0))
+
+    def words(self, columns: int) -> list[Int32]:
+        return [self.data[i] for i in range(columns // 4)]
+
+    def assign(self, words: Sequence[Int32]) -> None:
+        for i, word in enumerate(words):
+            self.data[i] = word

@@ -1,0 +1,74 @@
+"""WGMMA: a warpgroup's asynchronous matrix product."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from cutlass import Constexpr, Float32, Int32
+
+from flash3.kernels.config import PANEL
+from flash3.kernels.hopper.dsl import ptx, vector
+from flash3.kernels.hopper.fragment import Accumulator, Packed
+from flash3.kernels.hopper.tile import ROW_BYTES, Tile
+
+STEP = 16  # depth of one instruction
+# The upper word of a matrix descriptor: 128-byte swizzle, and 1024 bytes from 8 rows to the next 8.
+DESCRIPTOR_HIGH = 1 << 30 | 8 * ROW_BYTES >> 4
+
+
+def _descriptor(tile: Tile) -> Int32:
+    """The lower word of a matrix descriptor: the address and the distance between panels."""
+    return (tile.address >> 4) + (tile.panel_bytes >> 4 << 16)
+
+
+def _advance(name: str, operand: int, tile: Tile, depth: int, along_rows: bool) -> str:
+    """PTX that points the descriptor `name` at a depth of the product."""
+    offset = depth * ROW_BYTES if along_rows else depth // PANEL * tile.panel_bytes + depth % PANEL * 2
+    return f"add.s32 low, ${operand}, {offset >> 4}; mov.b64 {name}, {{low, {DESCRIPTOR_HIGH}}};"
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """result = a @ b, or result += a @ b, over `depth` columns of a and rows of b."""
+
+    result: Accumulator
+    dtype: Constexpr[str]
+    depth: Constexpr[int]
+    accumulate: Constexpr[bool] = False
+
+    def issue(self, a: Tile | Packed, b: Tile, until: Int32 | None = None, stops: Sequence[int] = ()) -> None:
+        """Starts the product: to the first of `stops` that is at least `until`, or else to the full depth."""
+        count = self.result.columns // 2
+        left = a.words(self.depth) if isinstance(a, Packed) else [_descriptor(a)]
+        inputs = [_descriptor(b), *left, *([until] if stops else [])]
+        # Each depth gets a chain of its own: ptxas pads a chain that can be left halfway.
+        lines = [".reg .b32 low; .reg .b64 a, b; .reg .pred short;"]
+        for stop in stops:
+            lines.append(f"setp.le.s32 short, ${count + len(inputs) - 1}, {stop}; @short bra.uni to{stop};")
+        for depth in (self.depth, *stops):
+            lines += [f"to{depth}:", *self._chain(a, b, depth), "bra.uni done;"]
+        code = "\n".join(["{", *lines, "done:", "}"])
+        if self.accumulate:
+            self.result.assign(ptx(code, *inputs, updates=self.result.values()))
+        else:
+            self.result.assign(ptx(code, *inputs, returns=[Float32] * count))
+
+    def wait(self, pending: int = 0) -> None:
+        """Waits for this product, with at most `pending` later ones still running."""
+        # Passing the result through keeps the compiler from reading it any sooner.
+        self.result.assign(ptx(f"wgmma.wait_group.sync.aligned {pending};", updates=self.result.values()))
+
+    def _chain(self, a: Tile | Packed, b: Tile, depth: int) -> Iterator[str]:
+        """The operands are the result, b's descriptor, and a's descriptor or registers."""
+        count = self.result.columns // 2
+        shape = f"m64n{self.result.columns}k{STEP}.f32.{self.dtype}.{self.dtype}"
+        yield "wgmma.fence.sync.aligned;"
+        for at in range(0, depth, STEP):
+            yield _advance("b", count, b, at, not b.transposed)
+            if isinstance(a, Packed):
+                source, transposes = vector(count + 1 + at // 4, 4), [not b.transposed]
+            else:
+                source, transposes = "a", [a.transposed, not b.transposed]
+                yield _advance("a", count + 1, a, at, a.transposed)
+            flags = ", ".join(str(int(flag)) for flag in (self.accumulate or at > 0, 1, 1, *transposes))
+            yield f"wgmma.mma_async.sync.aligned.{shape} {vector(0, count)}, {source}, b, {flags};"
+        yield "wgmma.commit_group.sync.aligned;"

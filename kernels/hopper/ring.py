@@ -1,0 +1,196 @@
+"""Shared-memory buffers together with the barriers that guard them."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from cutlass import AddressSpace, Boolean, Constexpr, Int32, Int64, cute
+from cutlass.memory import SmemAllocator
+
+from flash3.kernels.config import tile_bytes
+from flash3.kernels.hopper.dsl import jit, ptx, registers, select, vector
+from flash3.kernels.hopper.tile import Tile
+
+
+def allocate(size: int, alignment: int = 1024) -> Int32:
+    """An address in shared memory. The swizzle repeats every 1024 bytes, so tiles are aligned to that."""
+    return Int32(SmemAllocator().allocate(size, alignment).toint())
+
+
+@dataclass(frozen=True)
+class Ring:
+    """The barriers of a circular buffer: each stage has one that says "full" and one that says "empty".
+
+    A writer acquires a stage, fills it and advances. Each reading warp waits for it and releases it.
+    """
+
+    barriers: Int32
+    cursor: cute.Tensor  # this thread's position, counted over two laps: the lap is the barriers' phase
+    stages: Constexpr[int]
+
+    @staticmethod
+    def create(stages: int, readers: int, writers: int = 1, copies: int = 1) -> "Ring":
+        """`readers` and `writers` count warps. The CTA must synchronise before it uses the ring."""
+        ring = Ring(allocate(16 * stages * copies, 16), registers(1, Int32, 0), stages)
+        ring._initialise(stages * copies, readers, writers)
+        return ring
+
+    def copy(self, index: Int32 | int) -> "Ring":
+        return Ring(self.barriers + index * 16 * self.stages, registers(1, Int32, 0), self.stages)
+
+    @property
+    def stage(self) -> Int32:
+        return self.cursor[0] - self._lap * self.stages
+
+    @property
+    def full(self) -> Int32:
+        return self.barriers + 16 * self.stage
+
+    def acquire(self) -> None:
+        cute.arch.mbarrier_wait(_barrier(self.full + 8), self._lap ^ 1)
+
+    def publish(self) -> None:
+        _arrive(self.full)
+        self.advance()
+
+    def wait(self) -> None:
+        cute.arch.mbarrier_wait(_barrier(self.full), self._lap)
+
+    def release(self) -> None:
+        _arrive(self.full + 8)
+        self.advance()
+
+    def advance(self) -> None:
+        following = self.cursor[0] + 1
+        self.cursor[0] = select(following == 2 * self.stages, 0, following)
+
+    @property
+    def _lap(self) -> Int32:
+        return Int32(self.cursor[0] >= self.stages)
+
+    @jit
+    def _initialise(self, count: Constexpr[int], readers: Constexpr[int], writers: Constexpr[int]) -> None:
+        index = cute.arch.thread_idx()[0]
+        if index < count:
+            cute.arch.mbarrier_init(_barrier(self.barriers + 16 * index), writers)
+            cute.arch.mbarrier_init(_barrier(self.barriers + 16 * index + 8), readers)
+
+
+def _barrier(address: Int32) -> cute.Pointer:
+    return cute.make_ptr(Int64, address, AddressSpace.smem, assumed_align=8)
+
+
+def _arrive(address: Int32) -> None:
+    """One arrival for the whole warp."""
+    ptx("{ .reg .pred one; elect.sync _|one, -1; @one mbarrier.arrive.shared::cta.b64 _, [$0]; }", address)
+
+
+@dataclass(frozen=True)
+class TileRing:
+    """A Ring whose stages are tiles."""
+
+    ring: Ring
+    first: Tile
+
+    @staticmethod
+    def buffers(count: int, rows: int, columns: int) -> Tile:
+        return Tile(allocate(count * tile_bytes(rows, columns)), rows, columns)
+
+    def copy(self, index: Int32 | int) -> "TileRing":
+        """One of several rings that lie side by side."""
+        return TileRing(self.ring.copy(index), self._tile(index * self.ring.stages))
+
+    def acquire(self) -> Tile:
+        self.ring.acquire()
+        return self._tile(self.ring.stage)
+
+    def wait(self) -> Tile:
+        self.ring.wait()
+        return self.current
+
+    def release(self) -> None:
+        self.ring.release()
+
+    @property
+    def current(self) -> Tile:
+        return self._tile(self.ring.stage)
+
+    def _tile(self, index: Int32 | int) -> Tile:
+        size = tile_bytes(self.first.rows, self.first.columns)
+        return replace(self.first, address=self.first.address + index * size)
+
+
+@dataclass(frozen=True)
+class Queue:
+    """A Ring whose stages are records: dataclasses of Int32 that one warp sends to the others.
+
+    It has a slot for each cursor value, two laps' worth, so that a reader who has taken a record can
+    still look back at the one before.
+    """
+
+    ring: Ring
+    slots: Int32
+    record: Constexpr[type]
+
+    @staticmethod
+    def create(record: type, readers: int, stages: int = 4) -> "Queue":
+        return Queue(Ring.create(stages, readers), allocate(2 * stages * 4 * _words(record), 16), record)
+
+    def put(self, record: Any) -> None:
+        """Every lane passes the same record."""
+        self.ring.acquire()
+        words = [getattr(record, field.name) for field in fields(record)]
+        words += [Int32(0)] * (_words(self.record) - len(words))
+        for i in range(0, len(words), 4):
+            ptx(f"st.shared.v4.b32 [$0], {vector(1, 4)};", self._slot(0) + 4 * i, *words[i : i + 4])
+        self.ring.publish()
+
+    def take(self) -> Any:
+        self.ring.wait()
+        record = self._read(self._slot(0))
+        self.ring.release()
+        return record
+
+    def previous(self) -> Any:
+        """The record before the one last taken."""
+        return self._read(self._slot(-2))
+
+    def _slot(self, offset: int) -> Int32:
+        index = (self.ring.cursor[0] + offset) & (2 * self.ring.stages - 1)
+        return self.slots + index * 4 * _words(self.record)
+
+    def _read(self, slot: Int32) -> Any:
+        code = f"ld.shared.v4.b32 {vector(0, 4)}, [$4];"
+        offsets = range(0, 4 * _words(self.record), 16)
+        words = [word for offset in offsets for word in ptx(code, slot + offset, returns=[Int32] * 4)]
+        return self.record(*words[: len(fields(self.record))])
+
+
+def _words(record: type) -> int:
+    return -(-len(fields(record)) // 4) * 4
+
+
+@dataclass(frozen=True)
+class Turns:
+    """Ping-pong: warpgroups issue their GEMMs in rotation, so that one's softmax meets another's GEMMs."""
+
+    index: Int32
+    count: Constexpr[int]
+
+    FIRST_BARRIER = 1  # named barrier 0 is the CTA's
+
+    def start(self) -> None:
+        self.give(self.index == self.count - 1)
+
+    def take(self, when: Boolean) -> None:
+        self._signal("sync", self.index, when)
+
+    def give(self, when: Boolean) -> None:
+        self._signal("arrive", select(self.index == self.count - 1, 0, self.index + 1), when)
+
+    def _signal(self, verb: str, owner: Int32, when: Boolean) -> None:
+        if self.count > 1:
+            ptx(f"@$1 bar.{verb} $0, 256;", owner + self.FIRST_BARRIER, when)
+
+
+def sync_warpgroup(index: Int32) -> None:
+    cute.arch.barrier(barrier_id=index + Turns.FIRST_BARRIER + 4, number_of_threads=128)

@@ -1,0 +1,128 @@
+"""Online softmax over the blocks of a row, in base 2 and unnormalised until the end.
+
+Weights are taken against a reference score, which need not be the row's maximum: it only has to keep them
+in range. With `lazy` the reference moves when a score exceeds it 2^8-fold in weight (as in FlashAttention-4),
+so most steps neither find the maximum nor rescale O. Each row decides alone, so its bits do not depend on
+the rows beside it.
+"""
+
+import math
+import operator
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Boolean, Constexpr, Float32, Int32, cute
+
+from flash3.kernels.hopper.dsl import jit, ptx, registers, select
+from flash3.kernels.hopper.fragment import Accumulator, across_quad, fold
+
+HEADROOM = 8.0  # log2 of the largest weight; FP16 holds it with room to spare
+# score * scale - reference * scale is one FMA, but the second product is rounded. Past this size the
+# rounding would show in the weights, and the reference is subtracted first.
+FUSED_LIMIT = 4096.0
+ALWAYS = -(1 << 31)
+HALVES = (0, 1)
+
+
+def exp2(x: Float32) -> Float32:
+    return cute.math.exp2(x, fastmath=True)
+
+
+def exp2_by_polynomial(x: Float32) -> Float32:
+    """On the FMA units, with a relative error of 1e-4, as in FlashAttention-4. Exactly 0 at -inf."""
+    x = cute.arch.fmax(x, -127.0, nan=True)
+    rounded = ptx("add.rm.f32 $0, $1, 0f4B400000;", x, returns=[Float32], pure=True)[0]
+    f = x - (rounded - 12582912.0)
+    power = ((0.07706 * f + 0.22764) * f + 0.69512) * f + 1.0
+    return (power.bitcast(Int32) + (rounded.bitcast(Int32) << 23)).bitcast(Float32)
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """The state of this thread's two rows."""
+
+    scale: Float32  # positive, and times log2(e)
+    slack: Float32  # HEADROOM in units of score
+    reference: cute.Tensor
+    offset: cute.Tensor  # what the exponent subtracts
+    alarm: cute.Tensor  # the bits of the score that calls for a closer look
+    total: cute.Tensor  # this thread's share of the sum of weights
+    rescale: cute.Tensor  # what O must be multiplied by
+    lazy: Constexpr[bool]
+    poly: Constexpr[int]
+
+    @staticmethod
+    def create(scale: Float32, lazy: bool, poly: int) -> "Softmax":
+        state = (registers(2, dtype, 0) for dtype in (Float32, Float32, Int32, Float32, Float32))
+        return Softmax(scale, HEADROOM / scale, *state, lazy, poly)
+
+    def begin(self, s: Accumulator) -> None:
+        """Turns the scores of a row's first block into weights."""
+        for half in HALVES:
+            self.reference[half] = _maximum(s, half)
+        self._settle(s)
+        self._exponentiate(s)
+
+    @jit
+    def update(self, s: Accumulator) -> Boolean:
+        """The same for a later block. Returns whether O must be multiplied by `rescale`."""
+        moved = Boolean(True)
+        if cutlass.const_expr(self.lazy):
+            moved = cute.arch.vote_any_sync(self._alarmed(s, 0) | self._alarmed(s, 1))
+        if moved:
+            self._move(s)
+            self._settle(s)
+        self._exponentiate(s)
+        return moved
+
+    def finish(self, half: int, used: Boolean) -> Float32:
+        """Ends a row: leaves its normaliser in `rescale` and returns its log-sum-exp."""
+        total = across_quad(self.total[half], operator.add)
+        self.total[half] = 0.0
+        seen = used & ~(total == 0.0)
+        self.rescale[half] = select(seen, cute.arch.rcp_approx(total), 0.0)
+        log2 = self.reference[half] * self.scale + cute.math.log2(total, fastmath=True)
+        return select(seen, log2 * math.log(2.0), -math.inf)
+
+    def _alarmed(self, s: Accumulator, half: int) -> Boolean:
+        # Floats compare with a positive float as their bits do, and Hopper has an integer maximum of
+        # three inputs but no float one.
+        return fold([score.bitcast(Int32) for score in s.row(half)], cutlass.max, arity=3) >= self.alarm[half]
+
+    def _move(self, s: Accumulator) -> None:
+        for half in HALVES:
+            old, peak = self.reference[half], _maximum(s, half)
+            rise = (peak - old) * self.scale
+            moves = rise > (HEADROOM if self.lazy else 0.0)
+            self.reference[half] = select(moves, peak, old)
+            self.rescale[half] = select(moves, exp2(-rise), 1.0)
+            self.total[half] *= self.rescale[half]
+
+    @jit
+    def _settle(self, s: Accumulator) -> None:
+        """Derives the offset and the alarm from the reference."""
+        excess = registers(2, Float32)
+        for half in cutlass.range_constexpr(2):
+            reference = self.reference[half]
+            fused = cute.math.abs(reference * self.scale) < FUSED_LIMIT
+            self.offset[half] = select(fused, reference * self.scale, 0.0)
+            excess[half] = select(fused | (reference == -math.inf), 0.0, reference)
+            bound = reference + self.slack
+            self.alarm[half] = select(fused & (bound > 0.0), bound.bitcast(Int32), ALWAYS)
+        if cute.arch.vote_any_sync((excess[0] != 0.0) | (excess[1] != 0.0)):
+            self._subtract(s, excess)
+
+    def _subtract(self, s: Accumulator, amounts: cute.Tensor) -> None:
+        for half in HALVES:
+            s.set_row(half, [score - amounts[half] for score in s.row(half)])
+
+    def _exponentiate(self, s: Accumulator) -> None:
+        for half in HALVES:
+            offset = self.offset[half]
+            weights = [(exp2_by_polynomial if self.poly and i % self.poly == 1 else exp2)(score * self.scale - offset) for i, score in enumerate(s.row(half))]
+            s.set_row(half, weights)
+            self.total[half] = sum(weights, self.total[half])
+
+
+def _maximum(s: Accumulator, half: int) -> Float32:
+    return across_quad(fold(s.row(half), cute.arch.fmax), cute.arch.fmax)
