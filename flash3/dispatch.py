@@ -8,6 +8,7 @@ from torch import Tensor
 
 from flash3.arguments import Options, to_problem
 from flash3.buffers import check_like, check_writable
+from flash3.hopper.path import HopperPath
 from flash3.portable.path import PortablePath
 from flash3.problem import Lengths, Path, Problem
 
@@ -92,11 +93,7 @@ def _suits_kernels(problem: Problem) -> bool:
 
 
 def _choose_path(problem: Problem) -> Path:
-    if _suits_kernels(problem):
-        from flash3.hopper.path import HopperPath
-
-        return HopperPath(problem)
-    return PortablePath(problem)
+    return HopperPath(problem) if _suits_kernels(problem) else PortablePath(problem)
 
 
 def _signature(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Options) -> tuple[object, ...]:
