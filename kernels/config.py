@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 ROWS = 64  # rows of a WGMMA, and so of one warpgroup's tile
 PANEL = 64  # columns of a 128-byte swizzled panel of shared memory
-CONTROL_BYTES = 1024  # barriers and the work queue
+CONTROL_BYTES = 704  # barriers and the work queue
 
 
 def tile_bytes(rows: int, columns: int) -> int:
@@ -12,8 +12,14 @@ def tile_bytes(rows: int, columns: int) -> int:
     return rows * -(-columns // PANEL) * PANEL * 2
 
 
-def register_split(warpgroups: int) -> tuple[int, int]:
+def _widths(block: int, grain: int) -> tuple[int, ...]:
+    return (*range(grain or block, block, grain or block), block)
+
+
+def register_split(warpgroups: int, greedy: bool = False) -> tuple[int, int]:
     """Registers of a consumer thread and of a producer thread, out of the SM's 64k."""
+    if greedy:
+        return 240, 24
     return {1: (240, 56), 2: (232, 40), 3: (160, 32)}[warpgroups]
 
 
@@ -41,16 +47,71 @@ class Tiling:
     overlap: bool = True  # a warpgroup's softmax runs beside its own PV product
     carry: bool = True  # a tile's last PV product and its epilogue overlap the next tile's first step
     lazy_rescale: bool = True  # O is rescaled only when a row's maximum has grown 256-fold
-    poly: int = 0
 
     @property
     def widths(self) -> tuple[int, ...]:
         """The widths that a step comes in, narrowest first."""
-        grain = self.narrow_keys or self.block_keys
-        return (*range(grain, self.block_keys, grain), self.block_keys)
+        return _widths(self.block_keys, self.narrow_keys)
 
     def shared_bytes(self, variant: Variant) -> int:
         kv = tile_bytes(self.block_keys, variant.dim) + tile_bytes(self.block_keys, variant.dim_v)
         q = self.q_stages * tile_bytes(ROWS, variant.dim)
         out = self.stage_output * tile_bytes(ROWS, variant.dim_v)
         return self.stages * kv + self.warpgroups * (q + out) + CONTROL_BYTES
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One kernel of the backward pass: which gradients it computes, and how it cuts up its work.
+
+    A sweep for dq alone owns queries and walks keys. All others own keys and walk queries; if such a
+    sweep computes dq too, it adds its part of it to a float32 workspace.
+    """
+
+    gradients: str  # of q, k and v: "q", "k", "v", "kv" or "qkv"
+    warpgroups: int = 2
+    block: int = 64  # rows of the walked side a step
+    narrow: int = 0  # a step shrinks to a multiple of this where the mask allows; 0 keeps it whole
+    stages: int = 2
+    owned_stages: int = 1
+    owned_in_registers: bool = False
+    stage_output: bool = False
+    pingpong: bool = True
+    stage_dq: bool = True
+    greedy: bool = False
+    prefetch: bool = True
+    seed: bool = False
+
+    @property
+    def owns_keys(self) -> bool:
+        return self.gradients != "q"
+
+    @property
+    def shares_dq(self) -> bool:
+        return self.gradients == "qkv"
+
+    @property
+    def needs_ds(self) -> bool:
+        return self.gradients != "v"
+
+    @property
+    def needs_p(self) -> bool:
+        return "v" in self.gradients
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return _widths(self.block, self.narrow)
+
+    def dq_rows(self, variant: Variant) -> int:
+        """The two warpgroups split a block's dQ by panel, or by query if it has only one."""
+        return self.block if variant.dim > PANEL else self.block // 2
+
+    def shared_bytes(self, variant: Variant) -> int:
+        rows = self.warpgroups * ROWS
+        score, value = tile_bytes(rows, variant.dim), tile_bytes(rows, variant.dim_v)
+        walked = tile_bytes(self.block, variant.dim) + tile_bytes(self.block, variant.dim_v)
+        total = self.owned_stages * (score + self.needs_ds * value)
+        total += self.stages * (walked + self.owns_keys * (12 * self.block + 16))
+        total += self.stage_output * (self.needs_ds * score + self.needs_p * value)
+        total += self.shares_dq * (2 * tile_bytes(self.block, rows) + self.stage_dq * rows * self.dq_rows(variant) * 4)
+        return total + CONTROL_BYTES

@@ -1,5 +1,7 @@
 """Which keys a query sees: the bounds of a tile's walk and the test of each element, side by side."""
 
+import math
+import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,10 +29,10 @@ class Band:
     columns: Int32
 
     @staticmethod
-    def of_queries(window: Window, first: Int32, queries: Int32, keys: Int32) -> "Band":
-        """Rows are the queries from `first`, columns are keys. The diagonal ends at the bottom right."""
-        diagonal = first + keys - queries
-        return Band(diagonal - window.left, diagonal + window.right + 1, keys)
+    def at(window: Window, first: Int32, rows: Int32, columns: Int32) -> "Band":
+        """From row `first` of a rows x columns matrix, whose diagonal ends at the bottom right."""
+        diagonal = first + columns - rows
+        return Band(diagonal - window.left, diagonal + window.right + 1, columns)
 
     def reach(self, rows: Int32) -> tuple[Int32, Int32]:
         """The range of columns that any of the first `rows` rows sees. If there is none, it is empty."""
@@ -42,16 +44,19 @@ class Band:
         """Whether any of the first `rows` rows misses any of the `width` columns from `column`."""
         return (column < self.low + rows - 1) | (column + width > cutlass.min(self.high, self.columns))
 
-    def apply(self, scores: Accumulator, rows: tuple[Int32, Int32], column: Int32) -> None:
-        """Sets hidden scores to -inf, in a block from `column`. This thread holds the two `rows`."""
+    def apply(self, scores: Accumulator, rows: tuple[Int32, Int32], column: Int32, hidden: float = -math.inf, used: Int32 | None = None) -> None:
+        """Replaces what is hidden in a block from `column`. This thread holds the two `rows`; if `used` is
+        given, rows from there on see nothing."""
         origin = column + own_column()
         for half, row in enumerate(rows):
             begin = _count_below(self.low + row - origin)
             end = _count_below(cutlass.min(self.high + row, self.columns) - origin)
+            if used is not None:
+                end = select(row < used, end, 0)
             values = scores.row(half)
             # One bit a score: R2P then sets seven predicates at once, where comparing takes two apiece.
             seen = [_ones(end - i) & ~_ones(begin - i) for i in range(0, len(values), 32)]
-            scores.set_row(half, [_keep(value, seen[i // 32], i % 32) for i, value in enumerate(values)])
+            scores.set_row(half, [_keep(value, seen[i // 32], i % 32, hidden) for i, value in enumerate(values)])
 
 
 def _count_below(limit: Int32) -> Int32:
@@ -63,6 +68,6 @@ def _ones(count: Int32) -> Int32:
     return ptx("bmsk.clamp.b32 $0, 0, $1;", cutlass.max(count, 0), returns=[Int32], pure=True)[0]
 
 
-def _keep(score: Float32, bits: Int32, index: int) -> Float32:
+def _keep(score: Float32, bits: Int32, index: int, hidden: float) -> Float32:
     test = f".reg .b32 bit; .reg .pred seen; and.b32 bit, $2, {1 << index}; setp.ne.b32 seen, bit, 0;"
-    return ptx(f"{{ {test} selp.f32 $0, $1, 0fFF800000, seen; }}", score, bits, returns=[Float32], pure=True)[0]
+    return ptx(f"{{ {test} selp.f32 $0, $1, 0f{struct.pack('>f', hidden).hex()}, seen; }}", score, bits, returns=[Float32], pure=True)[0]

@@ -1,15 +1,16 @@
 """Hands tiles to the CTAs of a persistent grid, in an order that balances them and keeps operands in L2.
 
 A unit is what one tile spans across: a pack of heads of one sequence. A run is a stretch of units with
-equally many tiles: a whole padded batch, or one sequence of a packed one. Within a run, a few units at a
-time form a section, whose tiles go out longest first.
+equally many tiles: a whole padded batch, or one sequence of a packed one. A run goes out unit by unit,
+longest tile first, so that the CTAs at work share few units. Only in its tail are units interleaved, so
+that the run ends on short tiles alone.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from flash3.kernels.hopper.dsl import ceil_div, divide, global_array, jit, registers, select
 from flash3.kernels.sequence import MARGINS, Sequences
@@ -20,7 +21,7 @@ WARP = 32
 class Order(NamedTuple):
     units: Int32  # of one sequence
     tile_rows: Int32
-    section_tiles: Int32  # a section holds at least this many: more balance better, fewer stay in L2
+    tail_tiles: Int32  # more balance better, but spread over more units than L2 may hold
 
 
 class Assignment(NamedTuple):
@@ -42,11 +43,12 @@ class Schedule:
     window: cute.Tensor
     begin: cute.Tensor
     end: cute.Tensor
+    ascending: Constexpr[bool]  # under a causal mask the longest tile of keys is the first, of queries the last
 
     @staticmethod
-    def create(order: Order, sequences: Sequences, counter: Int64) -> "Schedule":
+    def create(order: Order, sequences: Sequences, counter: Int64, ascending: bool = False) -> "Schedule":
         state = (registers(1, Int32, value) for value in (-WARP, 0, 0))
-        return Schedule(order, sequences, counter, *state)
+        return Schedule(order, sequences, counter, *state, ascending)
 
     @jit
     def claim(self) -> Assignment:
@@ -75,11 +77,12 @@ class Schedule:
         return cute.arch.shuffle_sync(ticket, 0)
 
     def _place(self, remaining: Int32, units: Int32, tiles: Int32) -> tuple[Int32, Int32]:
-        """Counts from the run's end, so that the one short section comes first and a full one last."""
-        size = cutlass.min(ceil_div(self.order.section_tiles, tiles), units)
-        section, within = divide(remaining, size * tiles)
-        tile, unit = divide(within, cutlass.min(size, units - section * size))
-        return units - 1 - (section * size + unit), tile
+        """The unit and the tile that are `remaining` tickets from the run's end."""
+        tail_units = cutlass.min(ceil_div(self.order.tail_tiles, tiles), units)
+        in_tail = remaining < tail_units * tiles
+        slow, fast = divide(remaining, select(in_tail, tail_units, tiles))
+        unit, tile = select(in_tail, fast, slow), select(in_tail, slow, fast)
+        return units - 1 - unit, tiles - 1 - tile if self.ascending else tile
 
     @jit
     def _search(self, ticket: Int32) -> tuple[Int32, Int32, Int32]:

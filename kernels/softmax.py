@@ -14,34 +14,26 @@ import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, cute
 
 from flash3.kernels.hopper.dsl import jit, ptx, registers, select
-from flash3.kernels.hopper.fragment import Accumulator, across_quad, fold
+from flash3.kernels.hopper.fragment import HALVES, Accumulator, across_quad, fold
 
 HEADROOM = 8.0  # log2 of the largest weight; FP16 holds it with room to spare
 # score * scale - reference * scale is one FMA, but the second product is rounded. Past this size the
 # rounding would show in the weights, and the reference is subtracted first.
 FUSED_LIMIT = 4096.0
 ALWAYS = -(1 << 31)
-HALVES = (0, 1)
+LOG2E = math.log2(math.e)
 
 
 def exp2(x: Float32) -> Float32:
     return cute.math.exp2(x, fastmath=True)
 
 
-def exp2_by_polynomial(x: Float32) -> Float32:
-    """On the FMA units, with a relative error of 1e-4, as in FlashAttention-4. Exactly 0 at -inf."""
-    x = cute.arch.fmax(x, -127.0, nan=True)
-    rounded = ptx("add.rm.f32 $0, $1, 0f4B400000;", x, returns=[Float32], pure=True)[0]
-    f = x - (rounded - 12582912.0)
-    power = ((0.07706 * f + 0.22764) * f + 0.69512) * f + 1.0
-    return (power.bitcast(Int32) + (rounded.bitcast(Int32) << 23)).bitcast(Float32)
-
-
 @dataclass(frozen=True)
 class Softmax:
     """The state of this thread's two rows."""
 
-    scale: Float32  # positive, and times log2(e)
+    natural_scale: Float32  # positive
+    scale: Float32  # that times log2(e)
     slack: Float32  # HEADROOM in units of score
     reference: cute.Tensor
     offset: cute.Tensor  # what the exponent subtracts
@@ -49,12 +41,11 @@ class Softmax:
     total: cute.Tensor  # this thread's share of the sum of weights
     rescale: cute.Tensor  # what O must be multiplied by
     lazy: Constexpr[bool]
-    poly: Constexpr[int]
 
     @staticmethod
-    def create(scale: Float32, lazy: bool, poly: int) -> "Softmax":
+    def create(scale: Float32, lazy: bool) -> "Softmax":
         state = (registers(2, dtype, 0) for dtype in (Float32, Float32, Int32, Float32, Float32))
-        return Softmax(scale, HEADROOM / scale, *state, lazy, poly)
+        return Softmax(scale, scale * LOG2E, HEADROOM / LOG2E * cute.arch.rcp_approx(scale), *state, lazy)
 
     def begin(self, s: Accumulator) -> None:
         """Turns the scores of a row's first block into weights."""
@@ -81,8 +72,8 @@ class Softmax:
         self.total[half] = 0.0
         seen = used & ~(total == 0.0)
         self.rescale[half] = select(seen, cute.arch.rcp_approx(total), 0.0)
-        log2 = self.reference[half] * self.scale + cute.math.log2(total, fastmath=True)
-        return select(seen, log2 * math.log(2.0), -math.inf)
+        lse = self.reference[half] * self.natural_scale + cute.math.log2(total, fastmath=True) * (1 / LOG2E)
+        return select(seen, lse, -math.inf)
 
     def _alarmed(self, s: Accumulator, half: int) -> Boolean:
         # Floats compare with a positive float as their bits do, and Hopper has an integer maximum of
@@ -119,10 +110,22 @@ class Softmax:
     def _exponentiate(self, s: Accumulator) -> None:
         for half in HALVES:
             offset = self.offset[half]
-            weights = [(exp2_by_polynomial if self.poly and i % self.poly == 1 else exp2)(score * self.scale - offset) for i, score in enumerate(s.row(half))]
+            weights = [exp2(score * self.scale - offset) for score in s.row(half)]
             s.set_row(half, weights)
             self.total[half] = sum(weights, self.total[half])
 
 
 def _maximum(s: Accumulator, half: int) -> Float32:
     return across_quad(fold(s.row(half), cute.arch.fmax), cute.arch.fmax)
+
+
+def subtract_lse(s: Accumulator, scale: Float32, lse: list[Float32]) -> None:
+    """For an LSE past FUSED_LIMIT. The scaled score is rounded just as it was for the LSE, so the two cancel."""
+    scaled = [ptx("mul.rn.f32 $0, $1, $2;", score, scale, returns=[Float32], pure=True)[0] for score in s.values()]
+    s.assign([score - offset for score, offset in zip(scaled, lse, strict=True)])
+
+
+def recompute(s: Accumulator, scale: Float32, offsets: list[Float32]) -> None:
+    """Turns scores into probabilities, given each one's LSE times log2(e)."""
+    scale *= LOG2E
+    s.assign([exp2(score * scale - offset) for score, offset in zip(s.values(), offsets, strict=True)])

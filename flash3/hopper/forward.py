@@ -1,19 +1,16 @@
 """Launches the forward kernel. Inputs like the last ones cost two allocations and one foreign call."""
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flash3.hopper import cache, compiler
-from flash3.hopper.operands import addresses, blank, is_walkable, layout, ticket_counter, walkable
-from flash3.hopper.plan import Plan
+from flash3.hopper import cache, compiler, plan
+from flash3.hopper.operands import addresses, blank, is_walkable, launching, layout, row_layout, walkable
+from flash3.kernels.config import Tiling, Variant
 from flash3.kernels.forward.kernel import Forward
-from flash3.kernels.forward.work import Geometry
-from flash3.kernels.mask import Window
-from flash3.kernels.schedule import Order
-from flash3.kernels.sequence import Packing
+from flash3.kernels.forward.layout import Geometry
 from flash3.problem import Lengths, Problem
 
 # The kernel needs a positive scale. This one leaves every weight at exactly 1, as a scale of 0 does.
@@ -21,10 +18,10 @@ TINY_SCALE = 2.0**-100
 
 
 class ForwardPass:
-    def __init__(self, problem: Problem, plan: Plan) -> None:
-        self.problem, self.plan = problem, plan
+    def __init__(self, problem: Problem, variant: Variant, tiling: Tiling, sms: int) -> None:
+        self.problem, self.cut = problem, plan.cut_queries(problem, tiling.warpgroups, sms)
         self.out_shape, self.lse_shape = problem.out_shape, problem.lse_shape
-        self.launcher = cache.launcher(Forward(plan.variant, plan.tiling))
+        self.launcher = cache.launcher(Forward(variant, tiling))
         self.direct: dict[tuple[object, ...], Any] = {}  # the geometry of each set of strides that needs no copy
 
     def __call__(
@@ -44,41 +41,19 @@ class ForwardPass:
         operands = (*map(walkable, (-q if self.problem.scale < 0 else q, k, v)), _destination(out))
         geometry = self._geometry(*operands)
         with cache.first_launch:
-            self._launch(geometry, tuple(x.data_ptr() for x in operands), lse, lengths)
+            self._launch(geometry, addresses(operands), lse, lengths)
         if operands[3] is not out:
             out.copy_(operands[3][..., : out.shape[-1]])
         if all(used is x for used, x in zip(operands, given, strict=True)):
             self.direct[strides] = geometry
         return out, lse
 
-    def _launch(self, geometry: Any, pointers: tuple[int, ...], lse: Tensor | None, lengths: Lengths) -> None:
-        device = self.problem.device
-        previous = torch._C._cuda_exchangeDevice(device.index)
-        try:
-            stream = torch._C._cuda_getCurrentRawStream(device.index)
-            counter = ticket_counter(device, stream)
-            statistics = 0 if lse is None else lse.data_ptr()
-            self.launcher(geometry, *pointers, statistics, *addresses(lengths), counter.data_ptr(), stream)
-        finally:
-            torch._C._cuda_maybeExchangeDevice(previous)
+    def _launch(self, geometry: Any, pointers: Sequence[int], lse: Tensor | None, lengths: Lengths) -> None:
+        launching(self.problem.device, self.launcher, geometry, *pointers, *addresses((lse, *lengths)))
 
     def _geometry(self, *operands: Tensor) -> Any:
-        problem, plan = self.problem, self.plan
-        q, k, v, out = (layout(x, problem.batch) for x in operands)
-        geometry = Geometry(
-            q,
-            k,
-            v,
-            out,
-            batch=problem.batch,
-            lse_batch_stride=0 if problem.packed_q else problem.heads * problem.rows_q,
-            packing=Packing(plan.packed_heads, plan.positions, problem.heads // problem.heads_kv),
-            window=Window(*plan.window),
-            order=Order(problem.heads // plan.packed_heads, plan.tile_rows, plan.section_tiles),
-            scale=max(abs(problem.scale) * math.log2(math.e), TINY_SCALE),
-            grid=plan.grid,
-        )
-        return compiler.constant(geometry)
+        others = row_layout(self.problem), self.cut, max(abs(self.problem.scale), TINY_SCALE)
+        return compiler.constant(Geometry._make((*map(layout, operands), *others)))
 
 
 def _destination(out: Tensor) -> Tensor:

@@ -1,14 +1,15 @@
 """Tensors as the kernels take them: an address, and a layout that TMA can walk."""
 
+from collections.abc import Callable, Iterable
+
 import torch
 from torch import Tensor
 
 from flash3.kernels.hopper.tma import Layout
-from flash3.kernels.sequence import MARGINS
-from flash3.problem import Lengths
+from flash3.kernels.sequence import RowLayout
+from flash3.problem import Problem
 
 ALIGNMENT = 8  # elements in the 16 bytes that TMA aligns to
-NO_LENGTHS = (0, 0, 0, 0)
 
 _counters: dict[tuple[int, int], Tensor] = {}
 
@@ -33,18 +34,31 @@ def blank(like: Tensor, shape: tuple[int, ...], zeros: bool = False) -> Tensor:
     return like.new_zeros(padded) if zeros else like.new_empty(padded)
 
 
-def layout(x: Tensor, batch: int) -> Layout:
+def layout(x: Tensor) -> Layout:
     strides = [stride * x.itemsize if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
-    if x.ndim == 3:
-        return Layout(batch + MARGINS, *x.shape, 0, *strides[:2])
-    return Layout(*x.shape, *strides[:3])
+    return Layout(*x.shape[-3:], *(0, *strides[:-1])[-3:])
 
 
-def addresses(lengths: Lengths) -> tuple[int, ...]:
-    return tuple([0 if x is None else x.data_ptr() for x in lengths])
+def row_layout(problem: Problem) -> RowLayout:
+    return RowLayout(0 if problem.packed_q else problem.heads * problem.rows_q, problem.rows_q)
 
 
-def ticket_counter(device: torch.device, stream: int) -> Tensor:
+def addresses(tensors: Iterable[Tensor | None]) -> list[int]:
+    return [0 if x is None else x.data_ptr() for x in tensors]
+
+
+def launching(device: torch.device, launch: Callable[..., None], *arguments: object) -> None:
+    """Calls launch(*arguments, counter, stream) with the device current. `torch.cuda.device` costs more."""
+    previous = torch._C._cuda_exchangeDevice(device.index)
+    try:
+        stream = torch._C._cuda_getCurrentRawStream(device.index)
+        counter = _ticket_counter(device, stream)
+        launch(*arguments, counter.data_ptr(), stream)
+    finally:
+        torch._C._cuda_maybeExchangeDevice(previous)
+
+
+def _ticket_counter(device: torch.device, stream: int) -> Tensor:
     """The scheduler's counter, which each launch leaves at zero, and which launches that may overlap must not
     share. Launches on one stream do not overlap. A graph can be replayed on any stream, so it gets its own."""
     if torch._C._cuda_isCurrentStreamCapturing():  # which also gives a new thread its CUDA context

@@ -7,22 +7,27 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from flash3.hopper.plan import make_plan
+from flash3.hopper import plan, tiling
 from flash3.problem import Lengths, Problem
 
 
 class HopperPath:
     def __init__(self, problem: Problem) -> None:
+        plan.check_rows(problem)
         self.problem = problem
-        self.plan = make_plan(problem, torch.cuda.get_device_properties(problem.device).multi_processor_count)
-        self.is_empty = 0 in (problem.batch, problem.rows_q, problem.rows_k, problem.heads)
+        self.card = torch.cuda.get_device_properties(problem.device)
+        self.variant = plan.variant_of(problem.dtype, problem.dim, problem.dim_v)
+        self.tiling = problem.tiling or tiling.forward_tiling(self.variant, problem.window != (None, None))
+        self.is_empty = 0 in (problem.batch, problem.rows_q, problem.rows_k)
 
     def describe(self) -> str:
-        plan = self.plan
+        cut = plan.cut_queries(self.problem, self.tiling.warpgroups, self.card.multi_processor_count)
         source = "as given" if self.problem.tiling else "from the table, by head dim and mask"
+        sweeps = tiling.backward_sweeps(self.variant, self.problem)
         return (
-            f"{plan.tiling}, {source}\n"
-            f"{plan.grid} persistent CTAs; a tile is {plan.tile_rows} positions of {plan.packed_heads} query head(s)"
+            f"Forward: {self.tiling}, {source}\n"
+            f"  {cut.ctas} persistent CTAs; a tile is {cut.order[1]} positions of {cut.packing[0]} query head(s)\n"
+            "Backward: " + ", then ".join(map(str, sweeps))
         )
 
     def forward(
@@ -33,8 +38,22 @@ class HopperPath:
         out = q.new_zeros(self.problem.out_shape) if out is None else out.zero_()
         return out, q.new_full(self.problem.lse_shape, -math.inf, dtype=torch.float32) if need_lse else None
 
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None, lengths: Lengths
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if self.is_empty:
+            return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
+        return self._backward(dout, q, k, v, out, lse, dlse, lengths)
+
     @cached_property
     def _forward(self) -> Callable[..., tuple[Tensor, Tensor | None]]:
         from flash3.hopper.forward import ForwardPass
 
-        return ForwardPass(self.problem, self.plan)
+        return ForwardPass(self.problem, self.variant, self.tiling, self.card.multi_processor_count)
+
+    @cached_property
+    def _backward(self) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+        from flash3.hopper.backward import BackwardPass
+
+        sweeps = tiling.backward_sweeps(self.variant, self.problem)
+        return BackwardPass(self.problem, self.variant, sweeps, self.card.multi_processor_count)

@@ -1,68 +1,96 @@
-"""From a problem's sizes to how the forward kernel will cut it up. Pure arithmetic."""
+"""From a problem's sizes to how a kernel will cut it up. Pure arithmetic."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from flash3.hopper.tiling import forward_tiling
-from flash3.kernels.config import ROWS, Tiling, Variant
+from flash3.kernels.config import ROWS, Variant
 from flash3.problem import Problem
 
 MAX_DIM = 256
 MAX_ROWS = 2**29  # sums of two lengths and a window must fit in 32 bits
-WAVES = 3  # of tiles in a section, when tiles differ in length
+TAIL_WAVES = 2  # of tiles that go out longest first, where tiles differ in length
+MIN_PART_ROWS = 512  # a tile of keys is not split into parts that walk fewer query rows than this
 
 
-@dataclass(frozen=True)
-class Plan:
-    variant: Variant
-    tiling: Tiling
-    packed_heads: int  # query heads in a tile
+class Cut(NamedTuple):
+    """Field for field, the kernels' Partition."""
+
+    batch: int
+    packing: tuple[int, int, int]  # heads and positions of a warpgroup, and heads to an input head
     window: tuple[int, int]
-    section_tiles: int
-    grid: int
-
-    @property
-    def positions(self) -> int:
-        return ROWS // self.packed_heads
-
-    @property
-    def tile_rows(self) -> int:
-        return self.positions * self.tiling.warpgroups
+    order: tuple[int, int, int]  # units of a sequence, rows of a tile, tiles of the tail
+    ctas: int
 
 
 def variant_of(dtype: torch.dtype, dim: int, dim_v: int) -> Variant:
     if max(dim, dim_v) > MAX_DIM:
         raise ValueError(f"the Hopper kernels take head dims up to {MAX_DIM}, got {dim} for q and {dim_v} for v")
-    return Variant("bf16" if dtype == torch.bfloat16 else "f16", _ceil_div(dim, 16) * 16, _ceil_div(dim_v, 16) * 16)
+    return Variant("bf16" if dtype == torch.bfloat16 else "f16", ceil_div(dim, 16) * 16, ceil_div(dim_v, 16) * 16)
 
 
-def make_plan(problem: Problem, sms: int) -> Plan:
+def check_rows(problem: Problem) -> None:
     if max(problem.rows_q, problem.rows_k) > MAX_ROWS:
         raise ValueError(f"the Hopper kernels take up to 2**29 rows, got {problem.rows_q} and {problem.rows_k}")
-    variant = variant_of(problem.dtype, problem.dim, problem.dim_v)
-    left, right = problem.window
-    tiling = problem.tiling or forward_tiling(variant, masked=problem.window != (None, None))
-    heads = _packed_heads(problem, tiling)
-    tiles = _ceil_div(problem.rows_q, ROWS // heads * tiling.warpgroups)
-    tiles = tiles + problem.batch + 1 if problem.packed_q else tiles * problem.batch
-    return Plan(
-        variant,
-        tiling,
-        heads,
-        window=(problem.rows_k if left is None else left, problem.rows_q if right is None else right),
-        section_tiles=WAVES * sms if left is None and right is not None else 1,
-        grid=min(sms, tiles * (problem.heads // heads)),
-    )
 
 
-def _packed_heads(problem: Problem, tiling: Tiling) -> int:
-    """The divisor of the group that takes the fewest tiles; of those the largest, which fits a mask best."""
-    group = max(problem.heads // problem.heads_kv, 1)
-    rows = _ceil_div(problem.rows_q, max(problem.batch, 1)) if problem.packed_q else problem.rows_q
+def cut_queries(problem: Problem, warpgroups: int, sms: int) -> Cut:
+    """Packs the divisor of the group that takes the fewest tiles; of those the largest, which fits a mask best."""
+    group, rows = max(problem.heads // problem.heads_kv, 1), mean_rows_q(problem)
     divisors = (heads for heads in range(min(group, ROWS), 0, -1) if group % heads == 0)
-    return min(divisors, key=lambda heads: group // heads * _ceil_div(rows, ROWS // heads * tiling.warpgroups))
+    heads = min(divisors, key=lambda heads: group // heads * ceil_div(rows, ROWS // heads * warpgroups))
+    units, tile_rows = problem.heads // heads, ROWS // heads * warpgroups
+    tiles = units * _tiles(problem.batch, problem.rows_q, problem.packed_q, tile_rows)
+    order = (units, tile_rows, _tail(problem, sms))
+    return Cut(problem.batch, (heads, ROWS // heads, group), _window(problem), order, min(sms, tiles))
 
 
-def _ceil_div(value: int, divisor: int) -> int:
+def cut_keys(problem: Problem, warpgroups: int, sms: int) -> Cut:
+    """Splits each tile into parts if that is the only way to fill the card."""
+    tile_rows = ROWS * warpgroups
+    tiles = problem.heads_kv * _tiles(problem.batch, problem.rows_k, problem.packed_k, tile_rows)
+    walked = mean_rows_q(problem) * (problem.heads // problem.heads_kv)
+    wanted = 2 * sms if _is_triangular(problem) else sms  # the longest tile is twice the mean
+    parts = max(min(wanted // tiles, walked // MIN_PART_ROWS), 1)
+    order = (problem.heads_kv * parts, tile_rows, _tail(problem, sms))
+    left, right = _window(problem)
+    return Cut(problem.batch, (1, ROWS, parts), (right, left), order, min(sms, tiles * parts))
+
+
+def cut_rows(problem: Problem, warps: int) -> Cut:
+    """For a pass over q's rows with no keys in it."""
+    tiles = problem.heads * _tiles(problem.batch, problem.rows_q, problem.packed_q, 32)
+    return Cut(problem.batch, (1, ROWS, 1), (0, 0), (problem.heads, 32, 1), min(warps, tiles))
+
+
+def mean_rows_q(problem: Problem) -> int:
+    return ceil_div(problem.rows_q, max(problem.batch, 1)) if problem.packed_q else problem.rows_q
+
+
+def mean_keys_seen(problem: Problem) -> int:
+    """Roughly how many keys a query sees."""
+    keys = ceil_div(problem.rows_k, max(problem.batch, 1)) if problem.packed_k else problem.rows_k
+    left, right = (keys // 2 if side is None else side for side in problem.window)
+    return min(left + right + 1, keys)
+
+
+def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
+
+
+def _tiles(batch: int, rows: int, packed: bool, tile_rows: int) -> int:
+    """Of one head; an upper bound if packed."""
+    return ceil_div(rows, tile_rows) + batch - 1 if packed else ceil_div(rows, tile_rows) * batch
+
+
+def _window(problem: Problem) -> tuple[int, int]:
+    left, right = problem.window
+    return problem.rows_k if left is None else left, problem.rows_q if right is None else right
+
+
+def _is_triangular(problem: Problem) -> bool:
+    return problem.window[0] is None and problem.window[1] is not None
+
+
+def _tail(problem: Problem, sms: int) -> int:
+    return int(TAIL_WAVES * sms) if _is_triangular(problem) else 1

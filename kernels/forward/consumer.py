@@ -11,14 +11,15 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32, cute
 
 from flash3.kernels.config import Tiling, Variant
-from flash3.kernels.forward.output import Output
-from flash3.kernels.forward.work import Geometry
 from flash3.kernels.hopper.dsl import ceil_div, jit, select
-from flash3.kernels.hopper.fragment import Accumulator, Packed
+from flash3.kernels.hopper.fragment import HALVES, Accumulator, Packed
 from flash3.kernels.hopper.gemm import STEP, Gemm
 from flash3.kernels.hopper.ring import Queue, TileRing, Turns
 from flash3.kernels.mask import Band
+from flash3.kernels.output import Output
+from flash3.kernels.sequence import OwnRows, RowValues
 from flash3.kernels.softmax import Softmax
+from flash3.kernels.work import Partition, Share, Work
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Visit:
 
     valid: Boolean
     has_rows: Boolean
-    in_turns: Boolean  # an item that leaves a warpgroup idle is not worth keeping in step
+    in_turns: Boolean
     band: Band
     skipped: Int32  # blocks that only the other warpgroups' rows reach; they come first
     blocks: Int32
@@ -38,15 +39,16 @@ class Visit:
 @dataclass(frozen=True)
 class Consumer:
     index: Int32
-    geometry: Geometry
+    partition: Partition
+    rows: OwnRows
     queue: Queue
     q: TileRing
     k: TileRing
     v: TileRing
     turns: Turns
     softmax: Softmax
+    lse: RowValues
     output: Output
-    positions: tuple[Int32, Int32]  # of this thread's rows, within the tile
     q_held: Packed | None
     p: Packed
     pending: cute.Tensor  # keys in P that are still to be multiplied by V
@@ -88,15 +90,15 @@ class Consumer:
         self.turns.give(visit.in_turns)
         if cutlass.const_expr(opens):
             if carries:
-                self.output.normalise(self.queue.previous(), self.softmax)
+                self._normalise()
 
         qk.wait(pending=1 if self.tiling.overlap else 0)
         self.k.release()
-        if cutlass.const_expr(self.q_held is None):
-            if block == 0:
-                self.q.release()
+        # Even Q in registers is released only here: an arrival can overtake the ldmatrix before it.
+        if self._done_with_q(block, opens):
+            self.q.release()
         key = visit.first_key + block * self.tiling.block_keys
-        if visit.band.cuts(self.geometry.packing.positions, key, width):
+        if visit.band.cuts(self.partition.packing.positions, key, width):
             self._mask(s, visit.band, key)
         # Waiting for PV inside a branch first keeps ptxas from hoisting the wait above the exponentials.
         if cutlass.const_expr(opens):
@@ -114,8 +116,11 @@ class Consumer:
         self.p.assign(s.rounded(self.variant.dtype))
         self.pending[0] = width
 
+    def _done_with_q(self, block: Int32, opens: bool) -> Boolean | bool:
+        return opens if self.tiling.q_in_registers else block == 0
+
     def _mask(self, s: Accumulator, band: Band, key: Int32) -> None:
-        band.apply(s, self.positions, key)
+        band.apply(s, self.rows.positions, key)
 
     @jit
     def _open(self, visit: Visit) -> None:
@@ -124,10 +129,9 @@ class Consumer:
         self.q.wait()
         if cutlass.const_expr(self.q_held is not None):
             self.q_held.assign(self.q.current.read())
-            self.q.release()
         self._open_narrowest(visit, self.tiling.widths)
         if carries:
-            self.output.write(self.queue.previous(), self.pv.result, self.softmax.rescale)
+            self._write()
         self.pv.result.clear()
 
     @jit
@@ -144,14 +148,14 @@ class Consumer:
         """Ends a tile that no step follows. One that saw no key has nothing pending, and writes zeros."""
         if self.pending[0] > 0:
             self.pv.issue(self.p, self.v.wait(), self.pending[0], self.tiling.widths[:-1])
-            self.output.normalise(self.queue.previous(), self.softmax)
+            self._normalise()
             self.pv.wait()
             self.v.release()
         else:
-            self.output.normalise(self.queue.previous(), self.softmax)
+            self._normalise()
             self.pv.result.clear()
         self.pending[0] = 0
-        self.output.write(self.queue.previous(), self.pv.result, self.softmax.rescale)
+        self._write()
 
     def _issue_pv(self, opens: bool) -> None:
         """With nothing to carry, the shortest product runs on whatever is there, and O is cleared after it.
@@ -167,21 +171,35 @@ class Consumer:
             tiles.wait()
             tiles.release()
 
+    def _normalise(self) -> None:
+        """Ends the softmax of the tile before. This needs no O, so it runs beside that tile's last product."""
+        work = self.queue.previous()
+        share = self._share(work)
+        box = work.target(share)
+        for half in HALVES:
+            lse = self.softmax.finish(half, self.rows.positions[half] < share.used)
+            self.lse.write(self.rows.at(box, half), lse, self.rows.inside(box, half))
+
+    def _write(self) -> None:
+        work, o = self.queue.previous(), self.pv.result
+        o.scale_rows(self.softmax.rescale)
+        self.output.write(work.target(self._share(work)), o.rounded(self.variant.dtype))
+
+    def _share(self, work: Work) -> Share:
+        return work.share(work.rank_of(self.index, self.tiling.warpgroups), self.partition)
+
     def _next_visit(self) -> Visit:
-        work = self.queue.take()
-        packing, count, size = self.geometry.packing, self.tiling.warpgroups, self.tiling.block_keys
-        position = work.position_of(self.index, count, packing)
-        band = Band.of_queries(self.geometry.window, position, work.q_used, work.k_used)
-        begin, end = band.reach(work.queries_from(position, packing.positions))
-        keys = select((work.sequence >= 0) & (end > begin), end - work.key_begin, 0)
+        work, size = self.queue.take(), self.tiling.block_keys
+        share = self._share(work)
+        keys = select((work.sequence >= 0) & (share.end > share.begin), share.end - work.begin, 0)
         blocks = ceil_div(keys, size)
         return Visit(
             valid=work.sequence >= 0,
-            has_rows=position < work.q_rows,
-            in_turns=work.position + (count - 1) * packing.positions < work.q_used,
-            band=band,
-            skipped=ceil_div(work.key_end - work.key_begin, size) - blocks,
+            has_rows=share.has_rows,
+            in_turns=work.fills(self.tiling.warpgroups, self.partition.packing),
+            band=share.band,
+            skipped=work.blocks(size) - blocks,
             blocks=blocks,
-            first_key=work.key_begin,
+            first_key=work.begin,
             last_width=keys - (blocks - 1) * size,
         )

@@ -1,35 +1,30 @@
 """The forward kernel's launch, and the split of its warps into roles."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import GridConstant, Int32, Int64, cute
 from cutlass.experimental.cuda.tensor_map import TensorMap
 
-from flash3.kernels.config import ROWS, Tiling, Variant, register_split, tile_bytes
+from flash3.kernels.config import ROWS, Tiling, Variant, register_split
 from flash3.kernels.forward.consumer import Consumer
-from flash3.kernels.forward.output import Output
+from flash3.kernels.forward.layout import Buffers, Geometry
 from flash3.kernels.forward.producer import Producer
-from flash3.kernels.forward.work import Buffers, Geometry
-from flash3.kernels.hopper.dsl import jit, ptx, registers, warp
+from flash3.kernels.hopper.dsl import jit, launch_options, registers, start_after_previous_kernel, warp
 from flash3.kernels.hopper.fragment import Accumulator, Packed
 from flash3.kernels.hopper.gemm import Gemm
 from flash3.kernels.hopper.ring import Turns
 from flash3.kernels.hopper.tma import Tma, describe
-from flash3.kernels.schedule import Schedule
-from flash3.kernels.sequence import Sequences
+from flash3.kernels.output import Direct, Output, Staged
+from flash3.kernels.sequence import OwnRows, RowValues, Sequences
 from flash3.kernels.softmax import Softmax
+from flash3.kernels.work import Dispatcher
 
 
 @dataclass(frozen=True)
 class Forward:
     variant: Variant
     tiling: Tiling
-
-    @property
-    def threads(self) -> int:
-        return 128 * (1 + self.tiling.warpgroups)
 
     @jit
     def launch(
@@ -48,19 +43,20 @@ class Forward:
         stream: CUstream,
     ) -> None:
         """Tensors come as addresses, which cost the host far less than tensor objects do."""
-        packing, keys = geometry.packing, self.tiling.block_keys
+        partition = geometry.partition
+        positions, heads = partition.packing.positions, partition.packing.heads
         self.flash3_forward(
-            describe(q, geometry.q, packing.positions, packing.heads),
-            describe(k, geometry.k, keys),
-            describe(v, geometry.v, keys),
-            describe(out, geometry.out, packing.positions, packing.heads),
+            describe(q, geometry.q, positions, heads),
+            describe(k, geometry.k, self.tiling.block_keys),
+            describe(v, geometry.v, self.tiling.block_keys),
+            describe(out, geometry.out, positions, heads),
             geometry,
-            Sequences(geometry.batch, geometry.q.rows, cu_seqlens_q, seqused_q),
-            Sequences(geometry.batch, geometry.k.rows, cu_seqlens_k, seqused_k),
+            Sequences(partition.batch, geometry.q.rows, cu_seqlens_q, seqused_q),
+            Sequences(partition.batch, geometry.k.rows, cu_seqlens_k, seqused_k),
             out,
             lse,
             counter,
-        ).launch(grid=[geometry.grid], block=[self.threads], min_blocks_per_mp=1, stream=stream, use_pdl=True)
+        ).launch(**launch_options(partition.ctas, 128 * (1 + self.tiling.warpgroups), self.tiling.shared_bytes(self.variant), stream))
 
     @cute.kernel
     def flash3_forward(
@@ -76,28 +72,22 @@ class Forward:
         lse: Int64,
         counter: Int64,
     ) -> None:
-        box_rows = geometry.packing.positions * geometry.packing.heads
-        q, o = Tma.bind(q_map, queries.extent, box_rows), Tma.bind(out_map, queries.extent, box_rows)
-        k = Tma.bind(k_map, keys.extent, self.tiling.block_keys)
-        v = Tma.bind(v_map, keys.extent, self.tiling.block_keys)
-        buffers = Buffers.allocate(self.variant, self.tiling)
-        producer = Producer(geometry, buffers, self.tiling)
-        if warp() == 1:
-            Tma.warm(q), Tma.warm(k), Tma.warm(v)
-        if box_rows < ROWS:
-            self._clear_queries(buffers)
-        cute.arch.mbarrier_init_fence()
-        cute.arch.sync_threads()
-        # All of the above overlaps the end of the kernel before, and touches none of its memory.
-        cute.arch.griddepcontrol_launch_dependents()
-        cute.arch.griddepcontrol_wait()
+        tiling, partition = self.tiling, geometry.partition
+        box_rows = partition.packing.positions * partition.packing.heads
+        q, o = Tma.bind(q_map, geometry.q, box_rows), Tma.bind(out_map, geometry.out, box_rows)
+        k, v = Tma.bind(k_map, geometry.k, tiling.block_keys), Tma.bind(v_map, geometry.v, tiling.block_keys)
+        buffers = Buffers.allocate(self.variant, tiling)
+        # Heads that do not divide 64 leave rows that no load fills. Junk there would keep softmax alarmed.
+        buffers.q.first.clear(tiling.warpgroups * tiling.q_stages, when=box_rows < ROWS)
+        start_after_previous_kernel()
 
-        consumer_registers, producer_registers = register_split(self.tiling.warpgroups)
+        producer = Producer(partition, buffers, tiling)
+        consumer_registers, producer_registers = register_split(tiling.warpgroups)
         role = warp()
         if role < 4:
             cute.arch.setmaxregister_decrease(producer_registers)
             if role == 0:
-                producer.lead(Schedule.create(geometry.order, queries, counter), keys, k)
+                producer.lead(Dispatcher.create(partition, queries, keys, counter, tiling.warpgroups, False), k)
             elif role == 1:
                 producer.load_values(v)
             elif role == 2:
@@ -106,35 +96,26 @@ class Forward:
             cute.arch.setmaxregister_increase(consumer_registers)
             self._consumer((role >> 2) - 1, geometry, buffers, o, out, lse).run()
 
-    @jit
-    def _clear_queries(self, buffers: Buffers) -> None:
-        """Heads that do not divide 64 leave rows that no load fills. Junk there would keep softmax alarmed."""
-        size = self.tiling.warpgroups * self.tiling.q_stages * tile_bytes(ROWS, self.variant.dim)
-        for offset in cutlass.range(16 * cute.arch.thread_idx()[0], size, 16 * self.threads, unroll=1):
-            ptx("st.shared.v4.b32 [$0], {0, 0, 0, 0};", buffers.q.first.address + offset)
-        cute.arch.fence_view_async_shared()
-
     def _consumer(self, index: Int32, geometry: Geometry, buffers: Buffers, o: Tma, out: Int64, lse: Int64) -> Consumer:
         variant, tiling = self.variant, self.tiling
-        positions, heads = zip(geometry.packing.own(0), geometry.packing.own(1), strict=True)
-        staging = buffers.out and replace(
-            buffers.out, address=buffers.out.address + index * tile_bytes(ROWS, variant.dim_v)
-        )
+        rows = OwnRows.of(geometry.partition.packing)
+        output: Output = Staged(o, buffers.out.nth(index), index) if buffers.out else Direct(out, geometry.out, rows)
         return Consumer(
-            index,
-            geometry,
-            buffers.queue,
-            buffers.q.copy(index),
-            buffers.k,
-            buffers.v,
-            Turns(index, tiling.warpgroups if tiling.pingpong else 1),
-            Softmax.create(geometry.scale, tiling.lazy_rescale, tiling.poly),
-            Output(index, geometry, out, lse, o, staging, positions, heads, tiling.warpgroups, variant.dtype),
-            positions,
-            Packed.allocate(variant.dim) if tiling.q_in_registers else None,
-            Packed.allocate(tiling.block_keys),
-            registers(1, Int32, 0),
-            Gemm(Accumulator.allocate(variant.dim_v, 0.0), variant.dtype, tiling.block_keys, accumulate=True),
-            variant,
-            tiling,
+            index=index,
+            partition=geometry.partition,
+            rows=rows,
+            queue=buffers.queue,
+            q=buffers.q.copy(index),
+            k=buffers.k,
+            v=buffers.v,
+            turns=Turns(index, tiling.warpgroups if tiling.pingpong else 1),
+            softmax=Softmax.create(geometry.scale, tiling.lazy_rescale),
+            lse=RowValues(lse, geometry.lse),
+            output=output,
+            q_held=Packed.allocate(variant.dim) if tiling.q_in_registers else None,
+            p=Packed.allocate(tiling.block_keys),
+            pending=registers(1, Int32, 0),
+            pv=Gemm(Accumulator.allocate(variant.dim_v, 0.0), variant.dtype, tiling.block_keys, accumulate=True),
+            variant=variant,
+            tiling=tiling,
         )

@@ -6,31 +6,28 @@ With a warp for each ring, a full ring never holds up the loads of another.
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Constexpr, Int32
+from cutlass import Constexpr
 
 from flash3.kernels.config import Tiling
-from flash3.kernels.forward.work import Buffers, Geometry, Work
-from flash3.kernels.hopper.dsl import ceil_div, divide, jit, select
+from flash3.kernels.forward.layout import Buffers
+from flash3.kernels.hopper.dsl import jit
 from flash3.kernels.hopper.ring import TileRing
-from flash3.kernels.hopper.tma import Box, Tma
-from flash3.kernels.mask import Band
-from flash3.kernels.schedule import Schedule
-from flash3.kernels.sequence import Sequences
+from flash3.kernels.hopper.tma import Tma
+from flash3.kernels.work import Dispatcher, Partition, Share, Work
 
 
 @dataclass(frozen=True)
 class Producer:
-    geometry: Geometry
+    partition: Partition
     buffers: Buffers
     tiling: Constexpr[Tiling]
 
     @jit
-    def lead(self, schedule: Schedule, keys: Sequences, k: Tma) -> None:
-        """Claims an item only when the last one's keys are on their way: any sooner would unbalance the SMs."""
-        work = self._claim(schedule, keys, Int32(0))
+    def lead(self, dispatcher: Constexpr[Dispatcher], k: Tma) -> None:
+        work = self._announce(dispatcher)
         while work.sequence >= 0:
             self._load_blocks(k, self.buffers.k, work)
-            work = self._claim(schedule, keys, self._next_lead(work))
+            work = self._announce(dispatcher)
 
     @jit
     def load_values(self, v: Tma) -> None:
@@ -41,55 +38,30 @@ class Producer:
 
     @jit
     def load_queries(self, q: Tma) -> None:
-        count = self.tiling.warpgroups
-        rings = [self.buffers.q.copy(warpgroup) for warpgroup in range(count)]
+        rings = [self.buffers.q.copy(warpgroup) for warpgroup in range(self.tiling.warpgroups)]
         work = self.buffers.queue.take()
         while work.sequence >= 0:
-            if cutlass.const_expr(self.tiling.q_stages == 1 and not self.tiling.q_in_registers):
-                for warpgroup in cutlass.range_constexpr(count):
-                    q.prefetch(self.buffers.q.first, self._query_box(work, warpgroup))
-            for warpgroup in cutlass.range_constexpr(count):
-                if self._sees_keys(work, warpgroup):
-                    q.load(rings[warpgroup], self._query_box(work, warpgroup))
+            self._load_tile(q, rings, work)
             work = self.buffers.queue.take()
 
-    def _claim(self, schedule: Schedule, keys: Sequences, lead: Int32) -> Work:
-        packing, tile_rows = self.geometry.packing, self.geometry.order.tile_rows
-        valid, sequence, unit, tile = schedule.claim()
-        sequence = select(valid, sequence, 0)
-        q, k = schedule.sequences.span(sequence), keys.span(sequence)
-        head, position = unit * packing.heads, tile * tile_rows
-        band = Band.of_queries(self.geometry.window, position, q.used, k.used)
-        begin, end = band.reach(cutlass.min(q.used - position, tile_rows))
-        head_kv = divide(head, packing.group)[0]
-        work = Work(select(valid, sequence, -1), head, position, lead, *q, head_kv, k.start, k.used, begin, end)
+    def _announce(self, dispatcher: Dispatcher) -> Work:
+        work = dispatcher.claim()
         self.buffers.queue.put(work)
         return work
-
-    def _next_lead(self, work: Work) -> Int32:
-        """An item that leaves warpgroups idle has them lead the next, so that short sequences run side by side."""
-        count = self.tiling.warpgroups
-        lead = work.lead
-        for rank in range(count):
-            lead += Int32(work.position + rank * self.geometry.packing.positions < work.q_rows)
-        return select(lead >= count, lead - count, lead)
 
     @jit
     def _load_blocks(self, source: Tma, tiles: Constexpr[TileRing], work: Work) -> None:
         """Last block first: it is the one that the mask cuts, and near keys tend to hold the maximum."""
         size = self.tiling.block_keys
-        blocks = ceil_div(work.key_end - work.key_begin, size)
-        for done in cutlass.range(blocks, unroll=1):
-            row = work.k_start + work.key_begin + (blocks - 1 - done) * size
-            source.load(tiles, Box(work.sequence, row, work.head_kv, work.k_start + work.key_end))
+        for block in cutlass.range(work.blocks(size) - 1, -1, -1, unroll=1):
+            source.load(tiles, work.block(work.begin + block * size, work.head_kv))
 
-    def _query_box(self, work: Work, warpgroup: int) -> Box:
-        position = work.position_of(warpgroup, self.tiling.warpgroups, self.geometry.packing)
-        return Box(work.sequence, work.q_start + position, work.head, work.q_start + work.q_used)
+    def _load_tile(self, q: Tma, rings: list[TileRing], work: Work) -> None:
+        count = self.tiling.warpgroups
+        for warpgroup, ring in enumerate(rings):
+            self._load_share(q, ring, work, work.share(work.rank_of(warpgroup, count), self.partition))
 
-    def _sees_keys(self, work: Work, warpgroup: int) -> cutlass.Boolean:
-        packing = self.geometry.packing
-        position = work.position_of(warpgroup, self.tiling.warpgroups, packing)
-        band = Band.of_queries(self.geometry.window, position, work.q_used, work.k_used)
-        begin, end = band.reach(work.queries_from(position, packing.positions))
-        return end > begin
+    @jit
+    def _load_share(self, q: Tma, ring: Constexpr[TileRing], work: Work, share: Share) -> None:
+        if share.end > share.begin:
+            q.load(ring, work.source(share, work.head))

@@ -8,6 +8,7 @@ from cutlass import AddressSpace, Boolean, Float32, Int32, Int64, Uint32, cute
 from cutlass._mlir.dialects import llvm
 
 F = TypeVar("F", bound=Callable[..., Any])
+ELECT = ".reg .pred one; elect.sync _|one, -1; @one"  # one lane runs the instruction that follows
 
 
 def jit(function: F) -> F:
@@ -91,3 +92,16 @@ def thread() -> Int32:
 def warp() -> Int32:
     """This warp's index in the CTA, known to the compiler as uniform."""
     return cute.arch.make_warp_uniform(cute.arch.warp_idx())
+
+
+def launch_options(ctas: Int32, threads: int, shared_bytes: int, stream: Any) -> dict[str, Any]:
+    """ptxas drops setmaxnreg unless it is told of one CTA to an SM."""
+    return {"grid": [ctas], "block": [threads], "smem": shared_bytes, "stream": stream, "min_blocks_per_mp": 1, "use_pdl": True}
+
+
+def start_after_previous_kernel() -> None:
+    """Ends a CTA's set-up, which overlaps the kernel before it in the stream and must touch no global memory."""
+    cute.arch.mbarrier_init_fence()
+    cute.arch.sync_threads()
+    cute.arch.griddepcontrol_launch_dependents()
+    cute.arch.griddepcontrol_wait()

@@ -12,9 +12,10 @@ from cutlass import Constexpr, Float32, Int32, cute
 
 from flash3.kernels.hopper.dsl import ptx, registers, select, thread
 
+HALVES = (0, 1)  # a thread's upper and lower row
+
 
 def own_row(half: int) -> Int32:
-    """The upper (0) or lower (1) of this thread's two rows."""
     return (thread() >> 5) * 16 + ((thread() & 31) >> 2) + 8 * half
 
 
@@ -53,6 +54,11 @@ def transpose_quad(words: Sequence[Int32]) -> list[Int32]:
     return words
 
 
+def unpack(words: Sequence[Int32], dtype: str) -> list[Float32]:
+    code = f"{{ .reg .b16 a, b; mov.b32 {{a, b}}, $2; cvt.f32.{dtype} $0, a; cvt.f32.{dtype} $1, b; }}"
+    return [value for word in words for value in ptx(code, word, returns=[Float32] * 2, pure=True)]
+
+
 @dataclass(frozen=True)
 class Accumulator:
     """A float32 matrix of 64 rows."""
@@ -80,9 +86,19 @@ class Accumulator:
             self.data[i] = value
 
     def scale_rows(self, factors: cute.Tensor) -> None:
-        for half in range(2):
+        for half in HALVES:
             factor = factors[half]
             self.set_row(half, [value * factor for value in self.row(half)])
+
+    def scale(self, factor: Float32) -> None:
+        self.assign([value * factor for value in self.values()])
+
+    def multiply(self, other: "Accumulator") -> None:
+        self.assign([a * b for a, b in zip(self.values(), other.values(), strict=True)])
+
+    def pin(self) -> None:
+        """Has the values in their registers by here. Set between two WGMMAs, they would serialise them."""
+        self.assign(ptx("", updates=self.values()))
 
     def clear(self) -> None:
         self.assign([Float32(0.0)] * (self.columns // 2))
@@ -108,6 +124,12 @@ class Packed:
     @staticmethod
     def allocate(columns: int) -> "Packed":
         return Packed(registers(columns // 4, Int32, 0))
+
+    @staticmethod
+    def of(matrix: Accumulator, dtype: str) -> "Packed":
+        packed = Packed(registers(matrix.columns // 4, Int32))
+        packed.assign(matrix.rounded(dtype))
+        return packed
 
     def words(self, columns: int) -> list[Int32]:
         return [self.data[i] for i in range(columns // 4)]

@@ -1,19 +1,13 @@
 """Shared-memory buffers together with the barriers that guard them."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 from cutlass import AddressSpace, Boolean, Constexpr, Int32, Int64, cute
-from cutlass.memory import SmemAllocator
 
-from flash3.kernels.config import tile_bytes
-from flash3.kernels.hopper.dsl import jit, ptx, registers, select, vector
+from flash3.kernels.hopper.arena import Arena
+from flash3.kernels.hopper.dsl import ELECT, jit, ptx, registers, select, vector
 from flash3.kernels.hopper.tile import Tile
-
-
-def allocate(size: int, alignment: int = 1024) -> Int32:
-    """An address in shared memory. The swizzle repeats every 1024 bytes, so tiles are aligned to that."""
-    return Int32(SmemAllocator().allocate(size, alignment).toint())
 
 
 @dataclass(frozen=True)
@@ -28,9 +22,9 @@ class Ring:
     stages: Constexpr[int]
 
     @staticmethod
-    def create(stages: int, readers: int, writers: int = 1, copies: int = 1) -> "Ring":
+    def create(arena: Arena, stages: int, readers: int, writers: int = 1, copies: int = 1) -> "Ring":
         """`readers` and `writers` count warps. The CTA must synchronise before it uses the ring."""
-        ring = Ring(allocate(16 * stages * copies, 16), registers(1, Int32, 0), stages)
+        ring = Ring(arena.take(16 * stages * copies), registers(1, Int32, 0), stages)
         ring._initialise(stages * copies, readers, writers)
         return ring
 
@@ -39,6 +33,8 @@ class Ring:
 
     @property
     def stage(self) -> Int32:
+        if self._wraps_alone:
+            return self.cursor[0] & (self.stages - 1)
         return self.cursor[0] - self._lap * self.stages
 
     @property
@@ -61,10 +57,16 @@ class Ring:
 
     def advance(self) -> None:
         following = self.cursor[0] + 1
-        self.cursor[0] = select(following == 2 * self.stages, 0, following)
+        self.cursor[0] = following if self._wraps_alone else select(following == 2 * self.stages, 0, following)
+
+    @property
+    def _wraps_alone(self) -> bool:
+        return self.stages.bit_count() == 1
 
     @property
     def _lap(self) -> Int32:
+        if self._wraps_alone:
+            return (self.cursor[0] >> (self.stages.bit_length() - 1)) & 1
         return Int32(self.cursor[0] >= self.stages)
 
     @jit
@@ -81,7 +83,7 @@ def _barrier(address: Int32) -> cute.Pointer:
 
 def _arrive(address: Int32) -> None:
     """One arrival for the whole warp."""
-    ptx("{ .reg .pred one; elect.sync _|one, -1; @one mbarrier.arrive.shared::cta.b64 _, [$0]; }", address)
+    ptx(f"{{ {ELECT} mbarrier.arrive.shared::cta.b64 _, [$0]; }}", address)
 
 
 @dataclass(frozen=True)
@@ -91,17 +93,13 @@ class TileRing:
     ring: Ring
     first: Tile
 
-    @staticmethod
-    def buffers(count: int, rows: int, columns: int) -> Tile:
-        return Tile(allocate(count * tile_bytes(rows, columns)), rows, columns)
-
     def copy(self, index: Int32 | int) -> "TileRing":
         """One of several rings that lie side by side."""
-        return TileRing(self.ring.copy(index), self._tile(index * self.ring.stages))
+        return TileRing(self.ring.copy(index), self.first.nth(index * self.ring.stages))
 
     def acquire(self) -> Tile:
         self.ring.acquire()
-        return self._tile(self.ring.stage)
+        return self.current
 
     def wait(self) -> Tile:
         self.ring.wait()
@@ -112,11 +110,7 @@ class TileRing:
 
     @property
     def current(self) -> Tile:
-        return self._tile(self.ring.stage)
-
-    def _tile(self, index: Int32 | int) -> Tile:
-        size = tile_bytes(self.first.rows, self.first.columns)
-        return replace(self.first, address=self.first.address + index * size)
+        return self.first.nth(self.ring.stage)
 
 
 @dataclass(frozen=True)
@@ -132,8 +126,8 @@ class Queue:
     record: Constexpr[type]
 
     @staticmethod
-    def create(record: type, readers: int, stages: int = 4) -> "Queue":
-        return Queue(Ring.create(stages, readers), allocate(2 * stages * 4 * _words(record), 16), record)
+    def create(arena: Arena, record: type, readers: int, stages: int = 4) -> "Queue":
+        return Queue(Ring.create(arena, stages, readers), arena.take(2 * stages * 4 * _words(record)), record)
 
     def put(self, record: Any) -> None:
         """Every lane passes the same record."""

@@ -7,10 +7,12 @@ permuted by XOR with the row's low three bits.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from cutlass import Constexpr, Int32
+import cutlass
+from cutlass import Boolean, Constexpr, Int32, cute
 
-from flash3.kernels.config import PANEL
-from flash3.kernels.hopper.dsl import ptx, thread, vector
+from flash3.kernels.config import PANEL, tile_bytes
+from flash3.kernels.hopper.arena import Arena
+from flash3.kernels.hopper.dsl import jit, ptx, thread, vector
 
 ROW_BYTES = 2 * PANEL
 
@@ -21,6 +23,21 @@ class Tile:
     rows: Constexpr[int]
     columns: Constexpr[int]
     transposed: Constexpr[bool] = False
+
+    @staticmethod
+    def allocate(arena: Arena, count: int, rows: int, columns: int) -> "Tile":
+        """The first of `count` tiles, aligned to the 8 rows after which the permutation repeats."""
+        return Tile(arena.take(count * tile_bytes(rows, columns), 8 * ROW_BYTES), rows, columns)
+
+    def nth(self, index: Int32 | int) -> "Tile":
+        return replace(self, address=self.address + index * tile_bytes(self.rows, self.columns))
+
+    def from_row(self, row: Int32 | int) -> "Tile":
+        """The part from a multiple of 8 rows on. `rows` stays, as the distance between panels."""
+        return replace(self, address=self.address + row * ROW_BYTES)
+
+    def panel(self, index: Int32 | int) -> "Tile":
+        return replace(self, address=self.address + index * self.panel_bytes, columns=PANEL)
 
     @property
     def T(self) -> "Tile":
@@ -46,6 +63,24 @@ class Tile:
         code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {vector(1, 4)};"
         for i, at in enumerate(self._lane_addresses()):
             ptx(code, at, *words[4 * i : 4 * i + 4])
+
+    def write_transposed(self, words: Sequence[Int32]) -> None:
+        """Stores a rounded Accumulator's rows as the first panel's 64 columns."""
+        code = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {vector(1, 4)};"
+        row = (thread() & 7) + ((thread() & 16) >> 1)
+        chunk = (thread() >> 5) * 2 + ((thread() >> 3) & 1)
+        first = self.address + row * ROW_BYTES + ((chunk ^ (row & 7)) << 4)
+        for i in range(0, len(words), 4):
+            ptx(code, first + 4 * i * ROW_BYTES, *words[i : i + 4])
+
+    @jit
+    def clear(self, count: Constexpr[int], when: Boolean) -> None:
+        """The whole CTA zeroes this tile and those after it."""
+        if when:
+            size, threads = count * tile_bytes(self.rows, self.columns), cute.arch.block_dim()[0]
+            for offset in cutlass.range(16 * cute.arch.thread_idx()[0], size, 16 * threads, unroll=1):
+                ptx("st.shared.v4.b32 [$0], {0, 0, 0, 0};", self.address + offset)
+            cute.arch.fence_view_async_shared()
 
     def _lane_addresses(self) -> Iterator[Int32]:
         """For each 16 columns, the 16-byte chunk that this lane names in its warp's 16 x 16 piece."""

@@ -1,0 +1,82 @@
+"""Launches the kernels of the backward pass."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flash3.hopper import cache, compiler, plan
+from flash3.hopper.operands import addresses, blank, launching, layout, row_layout, walkable
+from flash3.kernels.backward.bookends import Bookend
+from flash3.kernels.backward.kernel import Backward
+from flash3.kernels.backward.layout import Geometry, WorkspaceLayout
+from flash3.kernels.backward.workspace import GROUP
+from flash3.kernels.config import Sweep, Variant
+from flash3.problem import Lengths, Problem
+
+BOOKEND_WARPS = 24  # an SM
+
+
+def kernels_of(variant: Variant, sweeps: tuple[Sweep, ...]) -> list[Backward | Bookend]:
+    kernels: list[Backward | Bookend] = [Backward(variant, sweep) for sweep in sweeps]
+    if sweeps[0].shares_dq:
+        return [Bookend(variant, closes=False), *kernels, Bookend(variant, closes=True)]
+    return kernels
+
+
+class BackwardPass:
+    def __init__(self, problem: Problem, variant: Variant, sweeps: tuple[Sweep, ...], sms: int) -> None:
+        self.problem = problem
+        key_cut = plan.cut_keys(problem, sweeps[-1].warpgroups, sms)
+
+        def cut(kernel: Backward | Bookend) -> plan.Cut:
+            if isinstance(kernel, Bookend):
+                return plan.cut_rows(problem, BOOKEND_WARPS * sms)
+            return key_cut if kernel.sweep.owns_keys else plan.cut_queries(problem, kernel.sweep.warpgroups, sms)
+
+        self.launches = [(cache.launcher(x), compiler.constant(cut(x))) for x in kernels_of(variant, sweeps)]
+        self.parts = key_cut.packing[2]
+        groups = plan.ceil_div(problem.rows_q, GROUP)
+        self.workspace_layout = (
+            WorkspaceLayout(groups + problem.batch, 1)
+            if problem.packed_q
+            else WorkspaceLayout(groups * problem.batch, groups)
+        )
+        self.workspace_size = sweeps[0].shares_dq * problem.heads * self.workspace_layout.groups * GROUP * variant.dim
+        self.geometries: dict[tuple[object, ...], Any] = {}
+
+    def __call__(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None, lengths: Lengths
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        inputs = [walkable(x) for x in (q, k, v, out, dout)]
+        dq = blank(q, q.shape)
+        dk, dv = (blank(x, (*x.shape[:-2], x.shape[-2] * self.parts, x.shape[-1])) for x in (k, v))
+        lse, dlse = lse.contiguous(), dlse if dlse is None else dlse.contiguous()
+        delta, workspace = torch.empty_like(lse), lse.new_empty(self.workspace_size)
+        tensors = (*inputs, dq, dk, dv)
+        pointers = (*addresses((*tensors, lse, dlse, delta, workspace)), *addresses(lengths))
+
+        strides = tuple(x.stride() for x in inputs)
+        geometry = self.geometries.get(strides)
+        with cache.first_launch if geometry is None else nullcontext():
+            geometry = self._geometry(tensors) if geometry is None else geometry
+            launching(self.problem.device, self._launch, geometry, pointers)
+        self.geometries[strides] = geometry
+        return _trimmed(dq, q), _trimmed(self._summed(dk), k), _trimmed(self._summed(dv), v)
+
+    def _launch(self, geometry: Any, pointers: tuple[int, ...], counter: int, stream: int) -> None:
+        at = compiler.constant((*pointers, counter))
+        for launcher, cut in self.launches:
+            launcher(geometry, cut, at, stream)
+
+    def _geometry(self, tensors: tuple[Tensor, ...]) -> Any:
+        others = row_layout(self.problem), self.workspace_layout, self.problem.scale
+        return compiler.constant(Geometry._make((*map(layout, tensors), *others)))
+
+    def _summed(self, gradient: Tensor) -> Tensor:
+        return gradient if self.parts == 1 else gradient.unflatten(-2, (-1, self.parts)).sum(-2, dtype=gradient.dtype)
+
+
+def _trimmed(gradient: Tensor, like: Tensor) -> Tensor:
+    return gradient if gradient.shape == like.shape else gradient[..., : like.shape[-1]].contiguous()

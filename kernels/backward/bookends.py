@@ -1,0 +1,78 @@
+"""The two passes over memory that go around a sweep with a shared dQ.
+
+The first computes delta and zeroes the workspace; the second turns the workspace into dQ. Each CTA is one
+warp, which takes 16 rows at a time.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64, cute
+
+from flash3.kernels.backward.layout import Addresses, Call, Geometry
+from flash3.kernels.backward.statistics import RowStatistics
+from flash3.kernels.backward.workspace import GROUP, SLAB, Workspace
+from flash3.kernels.config import Variant
+from flash3.kernels.hopper.dsl import jit, ptx, start_after_previous_kernel, vector
+from flash3.kernels.hopper.fragment import HALVES, Accumulator
+from flash3.kernels.hopper.tma import Box
+from flash3.kernels.output import Direct
+from flash3.kernels.schedule import Assignment, Schedule
+from flash3.kernels.sequence import OwnRows, Sequences, Span
+from flash3.kernels.work import Partition
+
+WARP_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Bookend:
+    variant: Variant
+    closes: bool
+
+    @jit
+    def launch(self, geometry: Geometry, partition: Partition, at: Addresses, stream: CUstream) -> None:
+        kernel = self.flash3_bookend(Call(geometry, partition, at))
+        kernel.launch(grid=[partition.ctas], block=[32], stream=stream, use_pdl=True)
+
+    @cute.kernel
+    def flash3_bookend(self, call: Call) -> None:
+        start_after_previous_kernel()
+        order = call.partition.order
+        schedule = Schedule.create(order, call.queries, call.at.counter)
+        item = schedule.claim()
+        while item.valid:
+            span = Sequences.span(call.queries, item.sequence)
+            first = item.tile * order.tile_rows
+            for position in cutlass.range(first, cutlass.min(first + order.tile_rows, span.rows), WARP_ROWS, unroll=1):
+                (self._convert if self.closes else self._prepare)(call, item, span, position)
+            item = schedule.claim()
+
+    def _prepare(self, call: Call, item: Assignment, span: Span, position: Int32) -> None:
+        statistics = RowStatistics.create(call, OwnRows.unpacked(), self.variant.dtype, self.variant.dim_v)
+        statistics.compute(Box(item.sequence, span.start + position, item.unit, span.start + span.used))
+        for address, inside in self._pieces(call, item, span, position):
+            ptx("@$1 st.global.v4.b32 [$0], {0, 0, 0, 0};", address, inside)
+
+    def _convert(self, call: Call, item: Assignment, span: Span, position: Int32) -> None:
+        code = "".join(f"mov.b32 ${i}, 0; " for i in range(4)) + f"@$5 ld.global.v4.f32 {vector(0, 4)}, [$4];"
+        pieces = self._pieces(call, item, span, position)
+        dq = Accumulator.allocate(self.variant.dim)
+        dq.assign([value for piece in pieces for value in ptx(code, *piece, returns=[Float32] * 4)])
+        dq.scale(call.geometry.scale)
+        # The words are 8 x 8 pieces of dQ^T: transposes each, and puts them in a fragment's order.
+        transpose = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"
+        words = [ptx(transpose, word, returns=[Int32])[0] for word in dq.rounded(self.variant.dtype)]
+        words = [words[i + j] for i in range(0, len(words), 4) for j in (0, 2, 1, 3)]
+        box = Box(item.sequence, span.start + position, item.unit, span.start + span.rows)
+        Direct(call.at.dq, call.geometry.dq, OwnRows.unpacked()).write(box, words)
+
+    def _pieces(self, call: Call, item: Assignment, span: Span, position: Int32) -> list[tuple[Int64, cutlass.Boolean]]:
+        """This lane's address in each piece of the 16 rows, and whether the workspace has that piece."""
+        workspace, lane = Workspace(call, self.variant.dim), Int64(16 * cute.arch.lane_idx())
+        rows = [position + GROUP * half for half in HALVES]
+        return [
+            (workspace.locate(item.sequence, span.start, row, item.unit, slab) + lane, row < span.used)
+            for slab in range(self.variant.dim // SLAB)
+            for row in rows
+        ]

@@ -1,0 +1,214 @@
+"""A consumer warpgroup: the gradients of 64 owned rows at a time.
+
+A step takes two turns on the tensor cores: one for S and dP, one for the gradients. Between them it
+recomputes P and forms dS, while the other warpgroup has its turn.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import cutlass
+from cutlass import Boolean, Constexpr, Int32, cute
+
+from flash3.kernels.backward.layout import Side
+from flash3.kernels.backward.statistics import LSE, MINUS_DELTA, OFFSET, Statistics
+from flash3.kernels.backward.walk import Walk
+from flash3.kernels.backward.workspace import SharedDq
+from flash3.kernels.config import ROWS, Sweep, Variant
+from flash3.kernels.hopper.dsl import jit, select
+from flash3.kernels.hopper.fragment import Accumulator, Packed
+from flash3.kernels.hopper.gemm import Gemm
+from flash3.kernels.hopper.ring import Queue, Turns
+from flash3.kernels.hopper.tile import Tile
+from flash3.kernels.output import Output
+from flash3.kernels.sequence import OwnRows
+from flash3.kernels.softmax import recompute, subtract_lse
+from flash3.kernels.work import Share, Work
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """Of one of the two owned operands."""
+
+    total: Accumulator
+    output: Output
+
+
+@dataclass(frozen=True)
+class Step:
+    work: Work
+    share: Share
+    in_turns: Boolean
+    column: Int32  # of the block
+    head: Int32
+    first: Int32  # the first row of the block that the step takes
+    last: Boolean
+
+
+@dataclass(frozen=True)
+class Consumer:
+    index: Int32
+    walk: Walk
+    rows: OwnRows
+    queue: Queue
+    owned: Side
+    walked: Side
+    turns: Turns
+    statistics: Statistics
+    held: tuple[Packed, Packed] | None  # the owned operands, if they are kept in registers
+    d_score: Gradient | None
+    d_value: Gradient | None
+    dq: SharedDq | None
+    variant: Constexpr[Variant]
+    sweep: Constexpr[Sweep]
+
+    @jit
+    def run(self) -> None:
+        self.turns.start()
+        work = self.queue.take()
+        while work.sequence >= 0:
+            share = work.share(work.rank_of(self.index, self.sweep.warpgroups), self.walk.call.partition)
+            self._begin(work, share)
+            if work.end > work.begin:
+                self._walk(work, share)
+            if share.has_rows:
+                self._write(work, share)
+            work = self.queue.take()
+        cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the copies that read it
+
+    def _step(self, step: Step, width: int) -> None:
+        sweep, dtype = self.sweep, self.variant.dtype
+        s = Gemm(Accumulator.allocate(width), dtype, self.variant.dim)
+        dp = Gemm(Accumulator.allocate(width), dtype, self.variant.dim_v, accumulate=sweep.seed)
+        self.walked.ring.wait()
+        score, value = self.walked.score.from_row(step.first), self.walked.value.from_row(step.first)
+        if sweep.needs_ds and sweep.seed:  # so that the product comes out as dP - delta
+            dp.result.assign(self.statistics.spread(MINUS_DELTA, step.first, width))
+            dp.result.pin()
+
+        self.turns.take(step.in_turns)
+        s.issue(self._operand(0, step.share), score.T)
+        if sweep.needs_ds:
+            dp.issue(self._operand(1, step.share), value.T)
+        self.turns.give(step.in_turns)
+
+        s.wait(pending=int(sweep.needs_ds))
+        self._probabilities(s.result, step)
+        products = []
+        if sweep.needs_ds:
+            dp.wait()
+            if not sweep.seed:
+                dp.result.assign([a + b for a, b in zip(dp.result.values(), self.statistics.spread(MINUS_DELTA, step.first, width, False))])
+            dp.result.multiply(s.result)
+            products.append((self.d_score, Packed.of(dp.result, dtype), score))
+        if sweep.needs_p:
+            products.insert(0, (self.d_value, Packed.of(s.result, dtype), value))
+        self._leave_owned(step.last)
+
+        self.turns.take(step.in_turns)
+        if self.dq:
+            self.dq.post(products[-1][1].words(width), step.share.rank)
+            dq = self.dq.issue(self.owned.score)
+        gemms = [Gemm(gradient.total, dtype, width, accumulate=True) for gradient, _, _ in products]
+        for gemm, (_, weights, operand) in zip(gemms, products, strict=True):
+            gemm.issue(weights, operand)
+        if self.dq:
+            cute.arch.fence_view_async_shared()
+        self.turns.give(step.in_turns)
+
+        if self.dq:
+            dq.wait(pending=len(gemms))
+            self.dq.add(dq.result)
+            self.dq.advance(step.work, step.column, step.head)
+        for gemm in gemms:
+            gemm.wait()
+        self.walked.ring.release()
+
+    @jit
+    def _probabilities(self, s: Accumulator, step: Step) -> None:
+        share, column, scale = step.share, step.column + step.first, self.walk.call.geometry.scale
+        huge = self.statistics.any_huge()
+        if huge:
+            subtract_lse(s, scale, self.statistics.spread(LSE, step.first, s.columns))
+        recompute(s, select(huge, 1.0, scale), self.statistics.spread(OFFSET, step.first, s.columns))
+        if share.band.cuts(share.used, column, s.columns) | (share.used < self.rows.limit):
+            self._mask(s, share, column)
+
+    def _mask(self, p: Accumulator, share: Share, column: Int32) -> None:
+        share.band.apply(p, self.rows.positions, column, hidden=0.0, used=share.used)
+
+    def _begin(self, work: Work, share: Share) -> None:
+        if not self.sweep.owns_keys:
+            self.statistics.compute(work.source(share, work.head))
+        for gradient in filter(None, (self.d_score, self.d_value)):
+            gradient.total.clear()
+
+    def _walk(self, work: Work, share: Share) -> None:
+        self.owned.ring.wait()
+        if self.held:
+            for held, tile in zip(self.held, self._owned_tiles(share), strict=False):
+                held.assign(tile.read())
+            cute.arch.fence_view_async_shared()  # or the arrival could overtake the reads
+            if not self.dq:
+                self.owned.ring.release()
+        packing = self.walk.call.partition.packing
+        in_turns = Boolean(True) if self.dq else work.fills(self.sweep.warpgroups, packing)
+        self.walk.run(work, partial(self._visit, work, share, in_turns))
+        if self.dq:
+            self.turns.take(in_turns)
+            dq = self.dq.issue(self.owned.score)
+            self.turns.give(in_turns)
+            dq.wait()
+            self.owned.ring.release()
+            self.dq.add(dq.result)
+
+    @jit
+    def _visit(self, work: Work, share: Share, in_turns: Boolean, column: Int32, head: Int32, last: Boolean) -> None:
+        """Takes just the part of a block that the rows reach. A shared dQ needs all of dS, though."""
+        block = self.sweep.block
+        if cutlass.const_expr(self.dq is not None):
+            self._step(Step(work, share, in_turns, column, head, Int32(0), last), block)
+        else:
+            first = cutlass.max(share.begin - column, 0) & -8
+            needed = select(share.end > share.begin, cutlass.min(share.end - column, block) - first, 0)
+            if needed > 0:
+                self._step_narrowest(Step(work, share, in_turns, column, head, first, last), needed, self.sweep.widths)
+            else:
+                self._skip(in_turns, last)
+
+    @jit
+    def _step_narrowest(self, step: Step, needed: Int32, widths: Constexpr[tuple[int, ...]]) -> None:
+        if cutlass.const_expr(len(widths) == 1):
+            self._step(replace(step, first=Int32(0)), widths[0])
+        elif needed <= widths[0]:
+            self._step(replace(step, first=cutlass.min(step.first, self.sweep.block - widths[0])), widths[0])
+        else:
+            self._step_narrowest(step, needed, widths[1:])
+
+    def _skip(self, in_turns: Boolean, last: Boolean) -> None:
+        """Passes the turns and releases the stage, after waiting for it lest it run a lap ahead."""
+        self._leave_owned(last)
+        self.walked.ring.wait()
+        self.walked.ring.release()
+        for _ in range(2):
+            self.turns.take(in_turns)
+            self.turns.give(in_turns)
+
+    @jit
+    def _leave_owned(self, last: Boolean) -> None:
+        if cutlass.const_expr(self.held is None and self.dq is None):
+            if last:
+                self.owned.ring.release()
+
+    def _write(self, work: Work, share: Share) -> None:
+        if self.d_score:
+            self.d_score.total.scale(self.walk.call.geometry.scale)
+        for gradient in filter(None, (self.d_score, self.d_value)):
+            gradient.output.write(work.target(share), gradient.total.rounded(self.variant.dtype))
+
+    def _operand(self, which: int, share: Share) -> Tile | Packed:
+        return self.held[which] if self.held else self._owned_tiles(share)[which]
+
+    def _owned_tiles(self, share: Share) -> list[Tile]:
+        tiles = [self.owned.score, *([self.owned.value] if self.sweep.needs_ds else [])]
+        return [tile.from_row(share.rank * ROWS) for tile in tiles]

@@ -1,0 +1,133 @@
+"""A backward sweep's launch, and the split of its warps into roles."""
+
+from dataclasses import dataclass
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import GridConstant, Int32, Int64, cute
+from cutlass.experimental.cuda.tensor_map import TensorMap
+
+from flash3.kernels.backward.consumer import Consumer, Gradient
+from flash3.kernels.backward.layout import Addresses, Buffers, Call, Geometry
+from flash3.kernels.backward.producer import Producer
+from flash3.kernels.backward.statistics import ColumnStatistics, RowStatistics, Statistics
+from flash3.kernels.backward.walk import Walk
+from flash3.kernels.backward.workspace import SharedDq, Workspace
+from flash3.kernels.config import Sweep, Variant, register_split
+from flash3.kernels.hopper.dsl import jit, launch_options, registers, start_after_previous_kernel, warp
+from flash3.kernels.hopper.fragment import Accumulator, Packed
+from flash3.kernels.hopper.ring import Turns
+from flash3.kernels.hopper.tma import Layout, Tma, describe
+from flash3.kernels.output import Direct, Staged
+from flash3.kernels.sequence import OwnRows, Sequences
+from flash3.kernels.work import Dispatcher, Partition
+
+Operand = tuple[Int64, Layout]
+
+
+@dataclass(frozen=True)
+class Backward:
+    variant: Variant
+    sweep: Sweep
+
+    @jit
+    def launch(self, geometry: Geometry, partition: Partition, at: Addresses, stream: CUstream) -> None:
+        call = Call(geometry, partition, at)
+        packing = partition.packing
+        tiles = [describe(*operand, packing.positions, packing.heads) for operand in self._tiled(call)]
+        blocks = [describe(*operand, self.sweep.block) for operand in self._walked(call)]
+        kernel = self.flash3_backward(*tiles, *blocks, call)
+        kernel.launch(**launch_options(partition.ctas, 128 * (1 + self.sweep.warpgroups), self.sweep.shared_bytes(self.variant), stream))
+
+    @cute.kernel
+    def flash3_backward(
+        self,
+        score_map: GridConstant[TensorMap],
+        value_map: GridConstant[TensorMap],
+        d_score_map: GridConstant[TensorMap],
+        d_value_map: GridConstant[TensorMap],
+        walked_score_map: GridConstant[TensorMap],
+        walked_value_map: GridConstant[TensorMap],
+        call: Call,
+    ) -> None:
+        sweep, packing = self.sweep, call.partition.packing
+        owned, walked = self._sides(call)
+        box_rows = packing.positions * packing.heads
+        maps = (score_map, value_map, d_score_map, d_value_map)
+        tiles = [Tma.bind(x, layout, box_rows) for x, (_, layout) in zip(maps, self._tiled(call), strict=True)]
+        maps = (walked_score_map, walked_value_map)
+        blocks = [Tma.bind(x, layout, sweep.block) for x, (_, layout) in zip(maps, self._walked(call), strict=True)]
+        buffers = Buffers.allocate(self.variant, sweep)
+        start_after_previous_kernel()
+
+        walk = Walk.create(call, sweep)
+        producer = Producer(walk, buffers, (tiles[0], tiles[1]), (blocks[0], blocks[1]), tiles[3], sweep)
+        consumer_registers, producer_registers = register_split(sweep.warpgroups, sweep.greedy)
+        role = warp()
+        if role < 4:
+            cute.arch.setmaxregister_decrease(producer_registers)
+            if role == 0:
+                counter, count = call.at.counter, sweep.warpgroups
+                producer.lead(Dispatcher.create(call.partition, owned, walked, counter, count, sweep.owns_keys))
+            elif role == 1:
+                producer.load_tiles()
+            elif role == 2:
+                if cutlass.const_expr(sweep.owns_keys):
+                    producer.fetch_statistics(self._statistics(call, buffers, None))
+        else:
+            cute.arch.setmaxregister_increase(consumer_registers)
+            self._consumer((role >> 2) - 1, walk, buffers, tiles[2:]).run()
+
+    def _sides(self, call: Call) -> tuple[Sequences, Sequences]:
+        return (call.keys, call.queries) if self.sweep.owns_keys else (call.queries, call.keys)
+
+    def _tiled(self, call: Call) -> list[Operand]:
+        """The owned operands, then their gradients. dO has none; its place goes to O, which is prefetched."""
+        return _operands(call, ("k", "v", "dk", "dv") if self.sweep.owns_keys else ("q", "dout", "dq", "out"))
+
+    def _walked(self, call: Call) -> list[Operand]:
+        return _operands(call, ("q", "dout") if self.sweep.owns_keys else ("k", "v"))
+
+    def _statistics(self, call: Call, buffers: Buffers, rows: OwnRows | None) -> Statistics:
+        if self.sweep.owns_keys:
+            return ColumnStatistics(call, buffers.walked.ring, buffers.statistics, self.sweep.block)
+        return RowStatistics.create(call, rows, self.variant.dtype, self.variant.dim_v)
+
+    def _consumer(self, index: Int32, walk: Walk, buffers: Buffers, stores: list[Tma]) -> Consumer:
+        variant, sweep, call = self.variant, self.sweep, walk.call
+        rows = OwnRows.unpacked() if sweep.owns_keys else OwnRows.of(call.partition.packing)
+        dims, wanted = (variant.dim, variant.dim_v), (sweep.needs_ds, sweep.needs_p)
+
+        def gradient(which: int) -> Gradient | None:
+            staging = buffers.outputs[which]
+            if not wanted[which]:
+                return None
+            if staging:
+                return Gradient(Accumulator.allocate(dims[which]), Staged(stores[which], staging.nth(index), index, sum(wanted)))
+            return Gradient(Accumulator.allocate(dims[which]), Direct(*self._tiled(call)[2 + which], rows))
+
+        return Consumer(
+            index=index,
+            walk=walk,
+            rows=rows,
+            queue=buffers.queue,
+            owned=buffers.owned,
+            walked=buffers.walked,
+            turns=Turns(index, sweep.warpgroups if sweep.pingpong else 1),
+            statistics=self._statistics(call, buffers, rows),
+            held=(Packed.allocate(dims[0]), Packed.allocate(dims[1])) if sweep.owned_in_registers else None,
+            d_score=gradient(0),
+            d_value=gradient(1),
+            dq=self._shared_dq(index, call, buffers) if sweep.shares_dq else None,
+            variant=variant,
+            sweep=sweep,
+        )
+
+    def _shared_dq(self, index: Int32, call: Call, buffers: Buffers) -> SharedDq:
+        state = (registers(1, dtype, 0) for dtype in (Int32, Int64, Int32))
+        workspace, rows = Workspace(call, self.variant.dim), self.sweep.dq_rows(self.variant)
+        return SharedDq(workspace, index, buffers.ds, buffers.dq, *state, rows, self.variant.dtype)
+
+
+def _operands(call: Call, names: tuple[str, ...]) -> list[Operand]:
+    return [(getattr(call.at, name), getattr(call.geometry, name)) for name in names]

@@ -1,0 +1,136 @@
+"""What the roles of a backward sweep share: the call's geometry and the buffers.
+
+A sweep is written once for both directions. Each side of the score matrix has a `score` operand (Q or K)
+and a `value` operand (dO or V), and in either direction
+
+    S = owned.score walked.score^T        dP = owned.value walked.value^T        dS = P (dP - delta)
+
+The gradient of owned.score is dS walked.score. If keys are owned, that of V is P walked.value.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cutlass import Float32, Int32, Int64
+
+from flash3.kernels.config import ROWS, Sweep, Variant
+from flash3.kernels.hopper.arena import Arena
+from flash3.kernels.hopper.ring import Queue, Ring
+from flash3.kernels.hopper.tile import Tile
+from flash3.kernels.hopper.tma import Layout
+from flash3.kernels.sequence import RowLayout, Sequences
+from flash3.kernels.work import Partition, Work
+
+
+class WorkspaceLayout(NamedTuple):
+    """Sizes of the float32 dQ, in groups of 8 rows."""
+
+    groups: Int32  # of one head
+    sequence_stride: Int32
+
+
+class Geometry(NamedTuple):
+    """All that is the same for calls of one shape."""
+
+    q: Layout
+    k: Layout
+    v: Layout
+    out: Layout
+    dout: Layout
+    dq: Layout
+    dk: Layout
+    dv: Layout
+    lse: RowLayout  # and of dlse and delta
+    workspace: WorkspaceLayout
+    scale: Float32
+
+
+class Addresses(NamedTuple):
+    q: Int64
+    k: Int64
+    v: Int64
+    out: Int64
+    dout: Int64
+    dq: Int64
+    dk: Int64
+    dv: Int64
+    lse: Int64
+    dlse: Int64  # may be null
+    delta: Int64
+    workspace: Int64
+    cu_seqlens_q: Int64
+    cu_seqlens_k: Int64
+    seqused_q: Int64
+    seqused_k: Int64
+    counter: Int64
+
+
+class Call(NamedTuple):
+    geometry: Geometry
+    partition: Partition
+    at: Addresses
+
+    @property
+    def queries(self) -> Sequences:
+        return Sequences(self.partition.batch, self.geometry.q.rows, self.at.cu_seqlens_q, self.at.seqused_q)
+
+    @property
+    def keys(self) -> Sequences:
+        return Sequences(self.partition.batch, self.geometry.k.rows, self.at.cu_seqlens_k, self.at.seqused_k)
+
+
+@dataclass(frozen=True)
+class Side:
+    """A ring whose stages each hold both operands of one side."""
+
+    ring: Ring
+    first_score: Tile
+    first_value: Tile | None
+
+    @property
+    def score(self) -> Tile:
+        return self.first_score.nth(self.ring.stage)
+
+    @property
+    def value(self) -> Tile:
+        return self.first_value.nth(self.ring.stage)
+
+
+@dataclass(frozen=True)
+class Buffers:
+    queue: Queue
+    owned: Side
+    walked: Side
+    statistics: Int32 | None  # of the queries in each walked stage
+    outputs: tuple[Tile | None, Tile | None]  # staging for the gradients of owned.score and owned.value
+    ds: Tile | None
+    dq: Int32 | None
+
+    @staticmethod
+    def allocate(variant: Variant, sweep: Sweep) -> "Buffers":
+        arena = Arena(sweep.shared_bytes(variant))
+        count, rows = sweep.warpgroups, sweep.warpgroups * ROWS
+
+        def tiles(wanted: bool, *size: int) -> Tile | None:
+            return Tile.allocate(arena, *size) if wanted else None
+
+        owned = Tile.allocate(arena, sweep.owned_stages, rows, variant.dim)
+        owned_value = tiles(sweep.needs_ds, sweep.owned_stages, rows, variant.dim_v)
+        walked = (Tile.allocate(arena, sweep.stages, sweep.block, dim) for dim in (variant.dim, variant.dim_v))
+        walked_score, walked_value = walked
+        outputs = (
+            tiles(sweep.stage_output and sweep.needs_ds, count, ROWS, variant.dim),
+            tiles(sweep.stage_output and sweep.needs_p, count, ROWS, variant.dim_v),
+        )
+        ds = tiles(sweep.shares_dq, 2, sweep.block, rows)
+        dq = arena.take(rows * sweep.dq_rows(variant) * 4, 128) if sweep.shares_dq and sweep.stage_dq else None
+        statistics = arena.take(sweep.stages * (12 * sweep.block + 16)) if sweep.owns_keys else None
+        return Buffers(
+            Queue.create(arena, Work, readers=4 * count + 1 + sweep.owns_keys),
+            Side(Ring.create(arena, sweep.owned_stages, readers=4 * count), owned, owned_value),
+            Side(Ring.create(arena, sweep.stages, 4 * count, writers=1 + sweep.owns_keys), walked_score, walked_value),
+            statistics,
+            outputs,
+            ds,
+            dq,
+        )

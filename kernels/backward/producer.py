@@ -1,0 +1,91 @@
+"""The producer warpgroup: one warp claims work and loads the walked blocks, one loads the owned tile, and
+one fetches the statistics of walked queries."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import cutlass
+from cutlass import Boolean, Constexpr, Int32
+
+from flash3.kernels.backward.layout import Buffers
+from flash3.kernels.backward.statistics import ColumnStatistics
+from flash3.kernels.backward.walk import Walk
+from flash3.kernels.config import ROWS, Sweep
+from flash3.kernels.hopper.dsl import jit
+from flash3.kernels.hopper.tma import Tma
+from flash3.kernels.work import Dispatcher, Share, Work
+
+
+@dataclass(frozen=True)
+class Producer:
+    walk: Walk
+    buffers: Buffers
+    owned: tuple[Tma, Tma]
+    walked: tuple[Tma, Tma]
+    out: Tma
+    sweep: Constexpr[Sweep]
+
+    @jit
+    def lead(self, dispatcher: Constexpr[Dispatcher]) -> None:
+        work = self._announce(dispatcher)
+        while work.sequence >= 0:
+            self.walk.run(work, partial(self._load_block, work))
+            work = self._announce(dispatcher)
+
+    @jit
+    def load_tiles(self) -> None:
+        work = self.buffers.queue.take()
+        while work.sequence >= 0:
+            if work.end > work.begin:
+                self._load_tile(work)
+            work = self.buffers.queue.take()
+
+    @jit
+    def fetch_statistics(self, statistics: Constexpr[ColumnStatistics]) -> None:
+        work = self.buffers.queue.take()
+        while work.sequence >= 0:
+            self.walk.run(work, partial(self._fetch_block, statistics, work))
+            work = self.buffers.queue.take()
+
+    def _announce(self, dispatcher: Dispatcher) -> Work:
+        work = self.walk.trim(dispatcher.claim())
+        self.buffers.queue.put(work)
+        return work
+
+    def _load_block(self, work: Work, column: Int32, head: Int32, last: Boolean) -> None:
+        side = self.buffers.walked
+        side.ring.acquire()
+        for source, tile in zip(self.walked, (side.score, side.value), strict=True):
+            source.fill(tile, work.block(column, head), side.ring)
+        side.ring.publish()
+
+    def _fetch_block(self, statistics: ColumnStatistics, work: Work, column: Int32, head: Int32, last: Boolean) -> None:
+        statistics.fetch(work.block(column, head))
+
+    def _load_tile(self, work: Work) -> None:
+        side, partition = self.buffers.owned, self.walk.call.partition
+        shares = [work.share(rank, partition) for rank in range(self.sweep.warpgroups)]
+        for share in shares:
+            self._prefetch(work, share)
+        side.ring.acquire()
+        for share in shares:
+            self._load_share(work, share)
+        side.ring.publish()
+
+    def _prefetch(self, work: Work, share: Share) -> None:
+        side, box = self.buffers.owned, work.source(share, self.walk.owned_head(work))
+        if not self.sweep.owns_keys:  # the consumers will read O, for delta
+            self.out.prefetch(side.first_value.columns, box)
+        if self.sweep.prefetch and self.sweep.owned_stages == 1 and not self.sweep.owned_in_registers:  # the buffer frees up late
+            for source, tile in zip(self.owned, (side.first_score, side.first_value), strict=True):
+                if tile is not None:
+                    source.prefetch(tile.columns, box)
+
+    @jit
+    def _load_share(self, work: Work, share: Share) -> None:
+        """A shared dQ multiplies by all of K, so there even absent rows are loaded, as zeros."""
+        side, box = self.buffers.owned, work.source(share, self.walk.owned_head(work))
+        if (share.used > 0) | self.sweep.shares_dq:
+            self.owned[0].fill(side.score.from_row(share.rank * ROWS), box, side.ring)
+            if cutlass.const_expr(self.sweep.needs_ds):
+                self.owned[1].fill(side.value.from_row(share.rank * ROWS), box, side.ring)

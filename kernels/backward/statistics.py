@@ -1,0 +1,135 @@
+"""What the backward pass needs of each query: its LSE, and delta = dO . O - dLSE.
+
+A sweep that owns queries computes delta, keeps both in registers and leaves delta in global memory. A
+sweep that walks queries has a producer warp bring both to shared memory with each block.
+"""
+
+import math
+import operator
+from dataclasses import dataclass
+from itertools import product
+
+import cutlass
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
+
+from flash3.kernels.backward.layout import Call
+from flash3.kernels.hopper.dsl import ptx, registers, select, thread, vector
+from flash3.kernels.hopper.fragment import HALVES, across_quad, fold, own_column, unpack
+from flash3.kernels.hopper.ring import Ring
+from flash3.kernels.hopper.tma import Box, Layout
+from flash3.kernels.sequence import OwnRows, RowValues
+from flash3.kernels.softmax import FUSED_LIMIT, LOG2E
+
+LSE, OFFSET, MINUS_DELTA = FIELDS = range(3)
+
+
+def _fields(queries: list[tuple[Float32, Float32, Boolean]]) -> tuple[list[list[Float32]], Int32]:
+    """The FIELDS of each (lse, delta, present), and whether the warp holds an LSE past FUSED_LIMIT.
+
+    If it does, all of its LSEs are subtracted apart, and no offset is left. A query that is absent or sees
+    no key gets P = dS = 0.
+    """
+    live = [present & (lse != -math.inf) for lse, _, present in queries]
+    past = (alive & (cute.math.abs(lse) > FUSED_LIMIT / LOG2E) for alive, (lse, _, _) in zip(live, queries, strict=True))
+    huge = cute.arch.vote_any_sync(fold(list(past), operator.or_))
+    fields = []
+    for alive, (lse, delta, _) in zip(live, queries, strict=True):
+        lse = select(alive, lse, math.inf)
+        fields.append([lse, select(huge, 0.0, lse * LOG2E), select(alive, -delta, 0.0)])
+    return fields, Int32(huge)
+
+
+@dataclass(frozen=True)
+class RowStatistics:
+    """Of this thread's two rows."""
+
+    call: Call
+    rows: OwnRows
+    fields: cute.Tensor
+    huge: cute.Tensor
+    dtype: Constexpr[str]
+    dim_v: Constexpr[int]
+
+    @staticmethod
+    def create(call: Call, rows: OwnRows, dtype: str, dim_v: int) -> "RowStatistics":
+        return RowStatistics(call, rows, registers(2 * len(FIELDS), Float32, 0), registers(1, Int32, 0), dtype, dim_v)
+
+    def compute(self, box: Box) -> None:
+        geometry, at = self.call.geometry, self.call.at
+        lse, dlse, deltas = (RowValues(address, geometry.lse) for address in (at.lse, at.dlse, at.delta))
+        rows = [(self.rows.at(box, half), self.rows.inside(box, half)) for half in HALVES]
+        # All loads go first, so that they share one trip to memory.
+        loaded = [(lse.read(*row), dlse.read(*row)) for row in rows]
+        out = [self._read(at.out, geometry.out, box, half) for half in HALVES]
+        dout = [self._read(at.dout, geometry.dout, box, half) for half in HALVES]
+        queries = []
+        for half, (row, inside) in enumerate(rows):
+            products = map(operator.mul, unpack(out[half], self.dtype), unpack(dout[half], self.dtype))
+            delta = across_quad(sum(products, Float32(0.0)), operator.add) - loaded[half][1]
+            deltas.write(row, delta, inside)
+            queries.append((loaded[half][0], delta, inside))
+        fields, self.huge[0] = _fields(queries)
+        for half, field in product(HALVES, FIELDS):
+            self.fields[2 * field + half] = fields[half][field]
+
+    def any_huge(self) -> Boolean:
+        return self.huge[0] != 0
+
+    def spread(self, field: int, first: Int32, width: int, seed: bool = True) -> list[Float32]:
+        """The field for each of this thread's values in an Accumulator."""
+        upper, lower = self.fields[2 * field], self.fields[2 * field + 1]
+        return [upper, upper, lower, lower] * (width // 8)
+
+    def _read(self, address: Int64, layout: Layout, box: Box, half: int) -> list[Int32]:
+        """This thread's quarter of a row, 16 bytes at a time."""
+        column = (thread() & 3) * 8
+        address += self.rows.offset(layout, box, half) + Int64(2 * column)
+        code = "".join(f"mov.b32 ${i}, 0; " for i in range(4)) + f"@$5 ld.global.v4.b32 {vector(0, 4)}, [$4];"
+        words = []
+        for i in range(0, self.dim_v, 32):
+            inside = self.rows.inside(box, half) & (column + i < layout.columns)
+            words += ptx(code, address + 2 * i, inside, returns=[Int32] * 4)
+        return words
+
+
+@dataclass(frozen=True)
+class ColumnStatistics:
+    """Of the walked ring's current stage: an array for each field, then a word that says if any LSE is huge."""
+
+    call: Call
+    ring: Ring
+    address: Int32
+    block: Constexpr[int]
+
+    def fetch(self, box: Box) -> None:
+        """A producer warp fills the next stage."""
+        lane, layout = cute.arch.lane_idx(), self.call.geometry.lse
+        lse, delta = RowValues(self.call.at.lse, layout), RowValues(self.call.at.delta, layout)
+        columns = [cutlass.min(lane + first, self.block - 1) for first in range(0, self.block, 32)]
+        rows = [(box._replace(row=box.row + column), box.row + column < box.end) for column in columns]
+        fields, huge = _fields([(lse.read(*row), delta.read(*row), row[1]) for row in rows])
+        self.ring.acquire()
+        for (column, values), field in product(zip(columns, fields, strict=True), FIELDS):
+            ptx("st.shared.f32 [$0], $1;", self._locate(field, column), values[field])
+        ptx("st.shared.b32 [$0], $1;", self._locate(len(FIELDS), 0), huge)
+        cute.arch.sync_warp()
+        self.ring.publish()
+
+    def any_huge(self) -> Boolean:
+        return ptx("ld.shared.b32 $0, [$1];", self._locate(len(FIELDS), 0), returns=[Int32])[0] != 0
+
+    def spread(self, field: int, first: Int32, width: int, seed: bool = True) -> list[Float32]:
+        """The field for each of this thread's values in an Accumulator that starts at column `first`."""
+        address = self._locate(field, first + own_column())
+        code = "ld.shared.v2.f32 {$0, $1}, [$2];"
+        if field == MINUS_DELTA and seed:  # it seeds an accumulator, where a second load is cheaper than two moves
+            code = code.replace("ld.", "ld.volatile.")
+            return [x for i in range(0, width, 8) for _ in HALVES for x in ptx(code, address + 4 * i, returns=[Float32] * 2)]
+        return [x for i in range(0, width, 8) for x in 2 * ptx(code, address + 4 * i, returns=[Float32] * 2)]
+
+    def _locate(self, field: int, column: Int32 | int) -> Int32:
+        stage = self.address + self.ring.stage * (4 * len(FIELDS) * self.block + 16)
+        return stage + 4 * (field * self.block + column)
+
+
+Statistics = RowStatistics | ColumnStatistics

@@ -1,0 +1,53 @@
+"""The order of a sweep's steps. Producers and consumers all walk through here, so they cannot disagree."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import cutlass
+from cutlass import Boolean, Constexpr, Int32
+
+from flash3.kernels.backward.layout import Call
+from flash3.kernels.backward.workspace import GROUP
+from flash3.kernels.config import Sweep
+from flash3.kernels.hopper.dsl import ceil_div, divide, jit, select
+from flash3.kernels.work import Work
+
+
+@dataclass(frozen=True)
+class Walk:
+    """A tile of keys meets every query head of its group, so dK and dV need no atomics."""
+
+    call: Call
+    heads: Int32  # walked heads to an owned one
+    sweep: Constexpr[Sweep]
+
+    @staticmethod
+    def create(call: Call, sweep: Sweep) -> "Walk":
+        heads = divide(call.geometry.q.heads, call.geometry.k.heads)[0] if sweep.owns_keys else Int32(1)
+        return Walk(call, heads, sweep)
+
+    def trim(self, work: Work) -> Work:
+        """Where tiles of keys are too few to fill the card, each is split: its parts walk different queries
+        and write different heads of a larger dK and dV, which the host sums."""
+        if not self.sweep.owns_keys:
+            return work
+        if self.sweep.shares_dq:
+            work = replace(work, begin=select(work.end > work.begin, work.begin & -GROUP, work.begin))
+        parts, block = self.call.partition.packing.group, self.sweep.block
+        size = ceil_div(work.blocks(block), parts) * block
+        begin = cutlass.min(work.begin + (work.head - work.head_kv * parts) * size, work.end)
+        return replace(work, begin=begin, end=cutlass.min(begin + size, work.end))
+
+    def owned_head(self, work: Work) -> Int32:
+        return work.head_kv if self.sweep.owns_keys else work.head
+
+    @jit
+    def run(self, work: Work, visit: Constexpr[Callable[[Int32, Int32, Boolean], None]]) -> None:
+        """Calls visit(column, head, last). From the far end and heads innermost: CTAs then follow one another
+        closely, whatever their tiles' lengths, and find the blocks in L2."""
+        # One flat loop: out of an inner one, the compiler would hoist the mask into registers that it lacks.
+        column, head = work.begin + (work.blocks(self.sweep.block) - 1) * self.sweep.block, Int32(0)
+        while column >= work.begin:
+            wraps = head == self.heads - 1 if cutlass.const_expr(self.sweep.owns_keys) else Boolean(True)
+            visit(column, work.head_kv * self.heads + head, wraps & (column == work.begin))
+            column, head = select(wraps, column - self.sweep.block, column), select(wraps, 0, head + 1)

@@ -1,0 +1,112 @@
+"""The float32 dQ that CTAs which own different keys add to, and a warpgroup's way of adding to it.
+
+It is laid out as dQ^T leaves the tensor cores: (head, 16 columns, group of 8 rows, lane, 4 values). A warp's
+part of a block is then one run of bytes, and a sequence is padded by less than 8 rows.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Constexpr, Int32, Int64, cute
+
+from flash3.kernels.backward.layout import Call
+from flash3.kernels.config import PANEL
+from flash3.kernels.hopper.dsl import ELECT, ceil_div, clamp, jit, ptx, select, vector, warp
+from flash3.kernels.hopper.fragment import Accumulator
+from flash3.kernels.hopper.gemm import Gemm
+from flash3.kernels.hopper.tile import Tile
+from flash3.kernels.work import Work
+
+GROUP, SLAB = 8, 16  # rows and columns of the piece that a warp moves with one instruction
+PIECE_BYTES = GROUP * SLAB * 4
+
+
+@dataclass(frozen=True)
+class Workspace:
+    call: Call
+    dim: Constexpr[int]
+
+    def locate(self, sequence: Int32, start: Int32, position: Int32, head: Int32, slab: Int32 | int) -> Int64:
+        """The piece at a position, a multiple of 8, of the sequence whose rows begin at `start`."""
+        layout = self.call.geometry.workspace
+        group = (start >> 3) + sequence * layout.sequence_stride + (position >> 3)
+        plane = head * (self.dim // SLAB) + slab
+        return self.call.at.workspace + (Int64(plane) * Int64(layout.groups) + Int64(group)) * PIECE_BYTES
+
+
+@dataclass(frozen=True)
+class SharedDq:
+    """dQ^T = K^T dS^T over the keys of both warpgroups, each computing half of it.
+
+    dS passes through shared memory, and its product runs one step late. The turns that the warpgroups take
+    then order all writes and reads of the two buffers, and neither ever waits for the other's softmax.
+    """
+
+    workspace: Workspace
+    index: Int32
+    ds: Tile  # two buffers of (query, key)
+    staging: Int32 | None
+    parity: cute.Tensor
+    target: cute.Tensor  # where the waiting product goes
+    pieces: cute.Tensor  # and how much of it lies inside the tensor
+    rows: Constexpr[int]
+    dtype: Constexpr[str]
+
+    def post(self, words: list[Int32], rank: Int32) -> None:
+        """Offers this step's dS. Only call this in turn, and fence before giving the turn."""
+        self.ds.nth(self.parity[0]).panel(rank).write_transposed(words)
+
+    def issue(self, k: Tile) -> Gemm:
+        """Starts the product of the step before."""
+        gemm = Gemm(Accumulator.allocate(self.rows), self.dtype, k.rows)
+        gemm.issue(k.panel(self._panel).T, self.ds.nth(self.parity[0] ^ 1).from_row(self._first_row).T)
+        return gemm
+
+    def add(self, dq: Accumulator) -> None:
+        if self.staging is None:
+            self._add_directly(dq)
+        else:
+            self._add_staged(dq)
+        self.pieces[0] = 0
+
+    def advance(self, work: Work, column: Int32, head: Int32) -> None:
+        """Notes which queries the dS just posted belongs to."""
+        position, slab = column + self._first_row, self._panel * (PANEL // SLAB) + (warp() & 3)
+        self.target[0] = self.workspace.locate(work.sequence, work.walked_start, position, head, slab)
+        pieces = ceil_div(clamp(work.end - position, 0, self.rows), GROUP)
+        self.pieces[0] = select(slab < self.workspace.dim // SLAB, pieces, 0)
+        self.parity[0] ^= 1
+
+    def close(self) -> None:
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+    def _add_directly(self, dq: Accumulator) -> None:
+        values, address = dq.values(), self.target[0] + Int64(16 * cute.arch.lane_idx())
+        for piece in range(self.rows // GROUP):
+            code = f"@$5 red.global.add.v4.f32 [$0], {vector(1, 4)};"
+            ptx(code, address + piece * PIECE_BYTES, *values[4 * piece : 4 * piece + 4], piece < self.pieces[0])
+
+    @jit
+    def _add_staged(self, dq: Accumulator) -> None:
+        """Each warp has its own stretch of the staging buffer, and so waits for no other."""
+        own = self.staging + (warp() - 4) * (self.rows // GROUP * PIECE_BYTES)
+        values = dq.values()
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+        cute.arch.sync_warp()
+        for piece in cutlass.range_constexpr(self.rows // GROUP):
+            address = own + 16 * cute.arch.lane_idx() + piece * PIECE_BYTES
+            ptx(f"st.shared.v4.f32 [$0], {vector(1, 4)};", address, *values[4 * piece : 4 * piece + 4])
+        cute.arch.fence_view_async_shared()
+        cute.arch.sync_warp()
+        if self.pieces[0] > 0:
+            add = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], $2;"
+            ptx(f"{{ {ELECT} {add} }}", self.target[0], own, self.pieces[0] * PIECE_BYTES)
+            cute.arch.cp_async_bulk_commit_group()
+
+    @property
+    def _panel(self) -> Int32 | int:
+        return self.index if self.workspace.dim > PANEL else 0
+
+    @property
+    def _first_row(self) -> Int32 | int:
+        return 0 if self.workspace.dim > PANEL else self.index * self.rows

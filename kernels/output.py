@@ -1,0 +1,63 @@
+"""Writes a warpgroup's finished rows to global memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cutlass import Constexpr, Int32, Int64, cute
+
+from flash3.kernels.hopper.dsl import jit, ptx, thread, vector, warp
+from flash3.kernels.hopper.fragment import HALVES, transpose_quad
+from flash3.kernels.hopper.ring import sync_warpgroup
+from flash3.kernels.hopper.tile import Tile
+from flash3.kernels.hopper.tma import Box, Layout, Tma
+from flash3.kernels.sequence import OwnRows
+
+
+@dataclass(frozen=True)
+class Direct:
+    """From registers. Somewhat slower than staging, but it needs no shared memory."""
+
+    address: Int64
+    layout: Layout
+    rows: OwnRows
+
+    def write(self, box: Box, words: Sequence[Int32]) -> None:
+        """A quad trades pieces until each thread has 16 adjacent bytes."""
+        column = (thread() & 3) * 8
+        for half in HALVES:
+            address = self.address + self.rows.offset(self.layout, box, half) + Int64(2 * column)
+            row = list(words[half::2])
+            for i in range(0, len(row), 4):
+                chunk = transpose_quad((row[i : i + 4] * 2)[:4])
+                inside = self.rows.inside(box, half) & (column + 8 * i < self.layout.columns)
+                ptx(f"@$5 st.global.v4.b32 [$0], {vector(1, 4)};", address + 16 * i, *chunk, inside)
+
+    def close(self) -> None:
+        """Nothing is left in flight."""
+
+
+@dataclass(frozen=True)
+class Staged:
+    """Through a tile of the warpgroup's own, and TMA."""
+
+    tma: Tma
+    tile: Tile
+    warpgroup: Int32
+    turn: Constexpr[int] = 1  # how many Staged outputs the warpgroup writes in rotation
+
+    @jit
+    def write(self, box: Box, words: Sequence[Int32]) -> None:
+        cute.arch.cp_async_bulk_wait_group(self.turn - 1, read=True)
+        sync_warpgroup(self.warpgroup)
+        self.tile.write(words)
+        cute.arch.fence_view_async_shared()
+        sync_warpgroup(self.warpgroup)
+        if warp() & 3 == 0:
+            self.tma.store(self.tile, box)
+
+    def close(self) -> None:
+        """Shared memory must outlive the copies that read it."""
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+
+Output = Direct | Staged
