@@ -53,6 +53,7 @@ def to_problem(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Optio
         dim_v=dim_v,
         scale=_scale(options.softmax_scale, dim),
         window=_window(options, rows_q, rows_k),
+        sliding=options.window_size[0] is not None and options.window_size[0] >= 0,
         deterministic=bool(options.deterministic),
         tiling=options.tiling,
     )

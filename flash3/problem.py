@@ -40,6 +40,7 @@ class Problem:
     dim_v: int
     scale: float  # any finite value
     window: tuple[int | None, int | None]  # distances, None where unbounded; causal is (None, 0)
+    sliding: bool = False  # the call bounds the window's left side, whether or not that binds at this length
     deterministic: bool = False
     tiling: Tiling | None = None  # the user's override of the forward tiling
 

@@ -77,10 +77,9 @@ class Sweep:
     owned_in_registers: bool = False
     stage_output: bool = False
     pingpong: bool = True
-    stage_dq: bool = True
+    stage_dq: bool = False
     greedy: bool = False
-    prefetch: bool = True
-    seed: bool = False
+    x: str = ""
 
     @property
     def owns_keys(self) -> bool:
@@ -113,5 +112,7 @@ class Sweep:
         total = self.owned_stages * (score + self.needs_ds * value)
         total += self.stages * (walked + self.owns_keys * (12 * self.block + 16))
         total += self.stage_output * (self.needs_ds * score + self.needs_p * value)
-        total += self.shares_dq * (2 * tile_bytes(self.block, rows) + self.stage_dq * rows * self.dq_rows(variant) * 4)
+        total += self.shares_dq * (
+            2 * tile_bytes(self.block, rows) + self.stage_dq * rows * self.dq_rows(variant) * 4
+        )
         return total + CONTROL_BYTES

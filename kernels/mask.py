@@ -44,7 +44,14 @@ class Band:
         """Whether any of the first `rows` rows misses any of the `width` columns from `column`."""
         return (column < self.low + rows - 1) | (column + width > cutlass.min(self.high, self.columns))
 
-    def apply(self, scores: Accumulator, rows: tuple[Int32, Int32], column: Int32, hidden: float = -math.inf, used: Int32 | None = None) -> None:
+    def apply(
+        self,
+        scores: Accumulator,
+        rows: tuple[Int32, Int32],
+        column: Int32,
+        hidden: float = -math.inf,
+        used: Int32 | None = None,
+    ) -> None:
         """Replaces what is hidden in a block from `column`. This thread holds the two `rows`; if `used` is
         given, rows from there on see nothing."""
         origin = column + own_column()
@@ -56,7 +63,9 @@ class Band:
             values = scores.row(half)
             # One bit a score: R2P then sets seven predicates at once, where comparing takes two apiece.
             seen = [_ones(end - i) & ~_ones(begin - i) for i in range(0, len(values), 32)]
-            scores.set_row(half, [_keep(value, seen[i // 32], i % 32, hidden) for i, value in enumerate(values)])
+            scores.set_row(
+                half, [_keep(value, seen[i // 32], i % 32, hidden) for i, value in enumerate(values)]
+            )
 
 
 def _count_below(limit: Int32) -> Int32:
@@ -70,4 +79,10 @@ def _ones(count: Int32) -> Int32:
 
 def _keep(score: Float32, bits: Int32, index: int, hidden: float) -> Float32:
     test = f".reg .b32 bit; .reg .pred seen; and.b32 bit, $2, {1 << index}; setp.ne.b32 seen, bit, 0;"
-    return ptx(f"{{ {test} selp.f32 $0, $1, 0f{struct.pack('>f', hidden).hex()}, seen; }}", score, bits, returns=[Float32], pure=True)[0]
+    return ptx(
+        f"{{ {test} selp.f32 $0, $1, 0f{struct.pack('>f', hidden).hex()}, seen; }}",
+        score,
+        bits,
+        returns=[Float32],
+        pure=True,
+    )[0]

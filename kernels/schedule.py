@@ -21,6 +21,7 @@ WARP = 32
 class Order(NamedTuple):
     units: Int32  # of one sequence
     tile_rows: Int32
+    convoy: Int32  # tiles of one unit that stay together in the tail
     tail_tiles: Int32  # more balance better, but spread over more units than L2 may hold
 
 
@@ -43,12 +44,14 @@ class Schedule:
     window: cute.Tensor
     begin: cute.Tensor
     end: cute.Tensor
-    ascending: Constexpr[bool]  # under a causal mask the longest tile of keys is the first, of queries the last
+    ascending: Constexpr[
+        bool
+    ]  # under a causal mask the longest tile of keys is the first, of queries the last
 
     @staticmethod
     def create(order: Order, sequences: Sequences, counter: Int64, ascending: bool = False) -> "Schedule":
-        state = (registers(1, Int32, value) for value in (-WARP, 0, 0))
-        return Schedule(order, sequences, counter, *state, ascending)
+        window, begin, end = (registers(1, Int32, value) for value in (-WARP, 0, 0))
+        return Schedule(order, sequences, counter, window, begin, end, ascending)
 
     @jit
     def claim(self) -> Assignment:
@@ -80,8 +83,10 @@ class Schedule:
         """The unit and the tile that are `remaining` tickets from the run's end."""
         tail_units = cutlass.min(ceil_div(self.order.tail_tiles, tiles), units)
         in_tail = remaining < tail_units * tiles
-        slow, fast = divide(remaining, select(in_tail, tail_units, tiles))
-        unit, tile = select(in_tail, fast, slow), select(in_tail, slow, fast)
+        convoy = select(in_tail, self.order.convoy, tiles)
+        passed = select(in_tail, divide(remaining, convoy * tail_units)[0] * convoy, 0)
+        unit, tile = divide(remaining - passed * tail_units, cutlass.min(convoy, tiles - passed))
+        tile += passed
         return units - 1 - unit, tiles - 1 - tile if self.ascending else tile
 
     @jit
@@ -106,5 +111,7 @@ class Schedule:
             tickets = ceil_div(rows, self.order.tile_rows) * self.order.units
         total = tickets
         for step in cutlass.range_constexpr(5):
-            total += select(lane >= 1 << step, cute.arch.shuffle_sync_up(total, 1 << step, mask_and_clamp=0), 0)
+            total += select(
+                lane >= 1 << step, cute.arch.shuffle_sync_up(total, 1 << step, mask_and_clamp=0), 0
+            )
         self.begin[0], self.end[0] = passed + total - tickets, passed + total

@@ -72,7 +72,7 @@ class RowLayout(NamedTuple):
 
 @dataclass(frozen=True)
 class RowValues:
-    """A float32 for each row and head. Its address may be null, and then it reads as 0 and takes no writes."""
+    """A float32 for each row and head. With a null address it reads as 0 and takes no writes."""
 
     address: Int64
     layout: RowLayout

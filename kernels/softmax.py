@@ -44,8 +44,17 @@ class Softmax:
 
     @staticmethod
     def create(scale: Float32, lazy: bool) -> "Softmax":
-        state = (registers(2, dtype, 0) for dtype in (Float32, Float32, Int32, Float32, Float32))
-        return Softmax(scale, scale * LOG2E, HEADROOM / LOG2E * cute.arch.rcp_approx(scale), *state, lazy)
+        return Softmax(
+            natural_scale=scale,
+            scale=scale * LOG2E,
+            slack=HEADROOM / LOG2E * cute.arch.rcp_approx(scale),
+            reference=registers(2, Float32, 0),
+            offset=registers(2, Float32, 0),
+            alarm=registers(2, Int32, 0),
+            total=registers(2, Float32, 0),
+            rescale=registers(2, Float32, 0),
+            lazy=lazy,
+        )
 
     def begin(self, s: Accumulator) -> None:
         """Turns the scores of a row's first block into weights."""
@@ -120,8 +129,10 @@ def _maximum(s: Accumulator, half: int) -> Float32:
 
 
 def subtract_lse(s: Accumulator, scale: Float32, lse: list[Float32]) -> None:
-    """For an LSE past FUSED_LIMIT. The scaled score is rounded just as it was for the LSE, so the two cancel."""
-    scaled = [ptx("mul.rn.f32 $0, $1, $2;", score, scale, returns=[Float32], pure=True)[0] for score in s.values()]
+    """For an LSE past FUSED_LIMIT. The scaled score is rounded as it was for the LSE, so the two cancel."""
+    scaled = [
+        ptx("mul.rn.f32 $0, $1, $2;", score, scale, returns=[Float32], pure=True)[0] for score in s.values()
+    ]
     s.assign([score - offset for score, offset in zip(scaled, lse, strict=True)])
 
 
@@ -129,3 +140,9 @@ def recompute(s: Accumulator, scale: Float32, offsets: list[Float32]) -> None:
     """Turns scores into probabilities, given each one's LSE times log2(e)."""
     scale *= LOG2E
     s.assign([exp2(score * scale - offset) for score, offset in zip(s.values(), offsets, strict=True)])
+
+
+def score_gradient(dp: Accumulator, p: Accumulator, deltas: list[Float32]) -> None:
+    """Turns dP into dS = P (dP - delta)."""
+    terms = zip(p.values(), dp.values(), deltas, strict=True)
+    dp.assign([probability * (gradient - delta) for probability, gradient, delta in terms])

@@ -95,7 +95,12 @@ class Dispatcher:
 
     @staticmethod
     def create(
-        partition: Partition, owned: Sequences, walked: Sequences, counter: Int64, warpgroups: int, owns_keys: bool
+        partition: Partition,
+        owned: Sequences,
+        walked: Sequences,
+        counter: Int64,
+        warpgroups: int,
+        owns_keys: bool,
     ) -> "Dispatcher":
         schedule = Schedule.create(partition.order, owned, counter, ascending=owns_keys)
         return Dispatcher(partition, schedule, walked, registers(1, Int32, 0), warpgroups)
@@ -123,6 +128,8 @@ class Dispatcher:
     def _take_lead(self, rows: Int32) -> Int32:
         """Warpgroups that one item leaves idle lead the next, so that short sequences run side by side."""
         lead, count = self.lead[0], self.warpgroups
-        following = sum((Int32(rank * self.partition.packing.positions < rows) for rank in range(count)), lead)
+        following = sum(
+            (Int32(rank * self.partition.packing.positions < rows) for rank in range(count)), lead
+        )
         self.lead[0] = select(following >= count, following - count, following)
         return lead

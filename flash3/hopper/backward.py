@@ -33,7 +33,9 @@ class BackwardPass:
         def cut(kernel: Backward | Bookend) -> plan.Cut:
             if isinstance(kernel, Bookend):
                 return plan.cut_rows(problem, BOOKEND_WARPS * sms)
-            return key_cut if kernel.sweep.owns_keys else plan.cut_queries(problem, kernel.sweep.warpgroups, sms)
+            return (
+                key_cut if kernel.sweep.owns_keys else plan.cut_queries(problem, kernel.sweep.warpgroups, sms)
+            )
 
         self.launches = [(cache.launcher(x), compiler.constant(cut(x))) for x in kernels_of(variant, sweeps)]
         self.parts = key_cut.packing[2]
@@ -43,11 +45,21 @@ class BackwardPass:
             if problem.packed_q
             else WorkspaceLayout(groups * problem.batch, groups)
         )
-        self.workspace_size = sweeps[0].shares_dq * problem.heads * self.workspace_layout.groups * GROUP * variant.dim
+        self.workspace_size = (
+            sweeps[0].shares_dq * problem.heads * self.workspace_layout.groups * GROUP * variant.dim
+        )
         self.geometries: dict[tuple[object, ...], Any] = {}
 
     def __call__(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None, lengths: Lengths
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        dlse: Tensor | None,
+        lengths: Lengths,
     ) -> tuple[Tensor, Tensor, Tensor]:
         inputs = [walkable(x) for x in (q, k, v, out, dout)]
         dq = blank(q, q.shape)
@@ -75,7 +87,11 @@ class BackwardPass:
         return compiler.constant(Geometry._make((*map(layout, tensors), *others)))
 
     def _summed(self, gradient: Tensor) -> Tensor:
-        return gradient if self.parts == 1 else gradient.unflatten(-2, (-1, self.parts)).sum(-2, dtype=gradient.dtype)
+        return (
+            gradient
+            if self.parts == 1
+            else gradient.unflatten(-2, (-1, self.parts)).sum(-2, dtype=gradient.dtype)
+        )
 
 
 def _trimmed(gradient: Tensor, like: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import ctypes
 import inspect
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -22,7 +22,7 @@ OLDEST_PTXAS = (13, 3)  # older ones can miscompile a pipelined WGMMA that reads
 ENTRY = "launch"
 
 
-class Kernel(Protocol):
+class Kernel(Hashable, Protocol):
     """A frozen dataclass, whose repr says all that the machine code depends on."""
 
     @property

@@ -22,7 +22,9 @@ class ForwardPass:
         self.problem, self.cut = problem, plan.cut_queries(problem, tiling.warpgroups, sms)
         self.out_shape, self.lse_shape = problem.out_shape, problem.lse_shape
         self.launcher = cache.launcher(Forward(variant, tiling))
-        self.direct: dict[tuple[object, ...], Any] = {}  # the geometry of each set of strides that needs no copy
+        self.direct: dict[
+            tuple[object, ...], Any
+        ] = {}  # the geometry of each set of strides that needs no copy
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, out: Tensor | None, need_lse: bool

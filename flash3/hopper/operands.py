@@ -35,7 +35,9 @@ def blank(like: Tensor, shape: tuple[int, ...], zeros: bool = False) -> Tensor:
 
 
 def layout(x: Tensor) -> Layout:
-    strides = [stride * x.itemsize if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
+    strides = [
+        stride * x.itemsize if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)
+    ]
     return Layout(*x.shape[-3:], *(0, *strides[:-1])[-3:])
 
 
@@ -59,8 +61,9 @@ def launching(device: torch.device, launch: Callable[..., None], *arguments: obj
 
 
 def _ticket_counter(device: torch.device, stream: int) -> Tensor:
-    """The scheduler's counter, which each launch leaves at zero, and which launches that may overlap must not
-    share. Launches on one stream do not overlap. A graph can be replayed on any stream, so it gets its own."""
+    """The scheduler's counter, which each launch leaves at zero, and which launches that may overlap must
+    not share. Those on one stream do not overlap. A graph can be replayed on any stream, so it gets its own.
+    """
     if torch._C._cuda_isCurrentStreamCapturing():  # which also gives a new thread its CUDA context
         return torch.zeros(1, dtype=torch.int32, device=device)
     counter = _counters.get((device.index, stream))

@@ -17,7 +17,7 @@ class HopperPath:
         self.problem = problem
         self.card = torch.cuda.get_device_properties(problem.device)
         self.variant = plan.variant_of(problem.dtype, problem.dim, problem.dim_v)
-        self.tiling = problem.tiling or tiling.forward_tiling(self.variant, problem.window != (None, None))
+        self.tiling = problem.tiling or tiling.forward_tiling(self.variant, problem.sliding)
         self.is_empty = 0 in (problem.batch, problem.rows_q, problem.rows_k)
 
     def describe(self) -> str:
@@ -26,7 +26,7 @@ class HopperPath:
         sweeps = tiling.backward_sweeps(self.variant, self.problem)
         return (
             f"Forward: {self.tiling}, {source}\n"
-            f"  {cut.ctas} persistent CTAs; a tile is {cut.order[1]} positions of {cut.packing[0]} query head(s)\n"
+            f"  {cut.ctas} CTAs; a tile is {cut.order[1]} rows of {cut.packing[0]} query head(s)\n"
             "Backward: " + ", then ".join(map(str, sweeps))
         )
 
@@ -39,7 +39,15 @@ class HopperPath:
         return out, q.new_full(self.problem.lse_shape, -math.inf, dtype=torch.float32) if need_lse else None
 
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None, lengths: Lengths
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        dlse: Tensor | None,
+        lengths: Lengths,
     ) -> tuple[Tensor, Tensor, Tensor]:
         if self.is_empty:
             return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)

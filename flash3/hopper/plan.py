@@ -10,6 +10,7 @@ from flash3.problem import Problem
 MAX_DIM = 256
 MAX_ROWS = 2**29  # sums of two lengths and a window must fit in 32 bits
 TAIL_WAVES = 2  # of tiles that go out longest first, where tiles differ in length
+CONVOY = 1
 MIN_PART_ROWS = 512  # a tile of keys is not split into parts that walk fewer query rows than this
 
 
@@ -19,29 +20,35 @@ class Cut(NamedTuple):
     batch: int
     packing: tuple[int, int, int]  # heads and positions of a warpgroup, and heads to an input head
     window: tuple[int, int]
-    order: tuple[int, int, int]  # units of a sequence, rows of a tile, tiles of the tail
+    order: tuple[int, int, int, int]  # units of a sequence, rows of a tile, tiles of a convoy and of the tail
     ctas: int
 
 
 def variant_of(dtype: torch.dtype, dim: int, dim_v: int) -> Variant:
     if max(dim, dim_v) > MAX_DIM:
-        raise ValueError(f"the Hopper kernels take head dims up to {MAX_DIM}, got {dim} for q and {dim_v} for v")
-    return Variant("bf16" if dtype == torch.bfloat16 else "f16", ceil_div(dim, 16) * 16, ceil_div(dim_v, 16) * 16)
+        raise ValueError(
+            f"the Hopper kernels take head dims up to {MAX_DIM}, got {dim} for q and {dim_v} for v"
+        )
+    return Variant(
+        "bf16" if dtype == torch.bfloat16 else "f16", ceil_div(dim, 16) * 16, ceil_div(dim_v, 16) * 16
+    )
 
 
 def check_rows(problem: Problem) -> None:
     if max(problem.rows_q, problem.rows_k) > MAX_ROWS:
-        raise ValueError(f"the Hopper kernels take up to 2**29 rows, got {problem.rows_q} and {problem.rows_k}")
+        raise ValueError(
+            f"the Hopper kernels take up to 2**29 rows, got {problem.rows_q} and {problem.rows_k}"
+        )
 
 
 def cut_queries(problem: Problem, warpgroups: int, sms: int) -> Cut:
-    """Packs the divisor of the group that takes the fewest tiles; of those the largest, which fits a mask best."""
+    """Packs the divisor of the group that takes the fewest tiles. Of equals, the largest fits a mask best."""
     group, rows = max(problem.heads // problem.heads_kv, 1), mean_rows_q(problem)
     divisors = (heads for heads in range(min(group, ROWS), 0, -1) if group % heads == 0)
     heads = min(divisors, key=lambda heads: group // heads * ceil_div(rows, ROWS // heads * warpgroups))
     units, tile_rows = problem.heads // heads, ROWS // heads * warpgroups
     tiles = units * _tiles(problem.batch, problem.rows_q, problem.packed_q, tile_rows)
-    order = (units, tile_rows, _tail(problem, sms))
+    order = (units, tile_rows, CONVOY, _tail(problem, sms))
     return Cut(problem.batch, (heads, ROWS // heads, group), _window(problem), order, min(sms, tiles))
 
 
@@ -52,7 +59,7 @@ def cut_keys(problem: Problem, warpgroups: int, sms: int) -> Cut:
     walked = mean_rows_q(problem) * (problem.heads // problem.heads_kv)
     wanted = 2 * sms if _is_triangular(problem) else sms  # the longest tile is twice the mean
     parts = max(min(wanted // tiles, walked // MIN_PART_ROWS), 1)
-    order = (problem.heads_kv * parts, tile_rows, _tail(problem, sms))
+    order = (problem.heads_kv * parts, tile_rows, CONVOY, _tail(problem, sms))
     left, right = _window(problem)
     return Cut(problem.batch, (1, ROWS, parts), (right, left), order, min(sms, tiles * parts))
 
@@ -60,7 +67,7 @@ def cut_keys(problem: Problem, warpgroups: int, sms: int) -> Cut:
 def cut_rows(problem: Problem, warps: int) -> Cut:
     """For a pass over q's rows with no keys in it."""
     tiles = problem.heads * _tiles(problem.batch, problem.rows_q, problem.packed_q, 32)
-    return Cut(problem.batch, (1, ROWS, 1), (0, 0), (problem.heads, 32, 1), min(warps, tiles))
+    return Cut(problem.batch, (1, ROWS, 1), (0, 0), (problem.heads, 32, 1, 1), min(warps, tiles))
 
 
 def mean_rows_q(problem: Problem) -> int:

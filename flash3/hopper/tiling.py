@@ -1,28 +1,81 @@
 """The table of measured tilings, and the choice among its rows."""
 
+from typing import NamedTuple
+
 from flash3.hopper.plan import mean_keys_seen
 from flash3.kernels.config import Sweep, Tiling, Variant
 from flash3.problem import Problem
 
 
-def forward_tiling(variant: Variant, masked: bool) -> Tiling:
-    if max(variant.dim, variant.dim_v) <= 64:
-        return Tiling(warpgroups=3, stages=4, q_stages=2, stage_output=True, pingpong=False)
-    if max(variant.dim, variant.dim_v) <= 128:
-        return Tiling(warpgroups=3, block_keys=80, narrow_keys=48, stages=3, stage_output=True)
-    if variant.dim <= 192 and variant.dim_v <= 128:
-        return Tiling()
-    return Tiling(block_keys=80, narrow_keys=48)
+class Row(NamedTuple):
+    """The tilings for head dims up to `dim` and `dim_v`."""
+
+    dim: int
+    dim_v: int
+    forward: Tiling
+    split: tuple[Sweep, ...]  # deterministic, and with no workspace
+    fused: Sweep | None = None  # five GEMMs in place of seven, but two more passes over memory
+    fused_from: int = 0  # keys that a query must see for that to pay
+    sliding: Tiling | None = None  # the forward pass under a sliding window, where it differs
+
+
+# fmt: off
+TABLE = (
+    Row(
+        64, 64,
+        forward=Tiling(3, 128, 64, stages=4, q_stages=2, stage_output=True, pingpong=False),
+        sliding=Tiling(3, 96, 32, stages=4, q_in_registers=True, stage_output=True, pingpong=False),
+        split=(
+            Sweep("q", 3, 64, stages=6, owned_in_registers=True, stage_output=True, pingpong=False),
+            Sweep("kv", 2, 128, 64, stages=3, owned_stages=2, stage_output=True, pingpong=False),
+        ),
+        fused=Sweep("qkv", 2, 128, stages=3), fused_from=2048,
+    ),
+    Row(
+        96, 96,
+        forward=Tiling(3, 96, 32, stages=3),
+        split=(
+            Sweep("q", 2, 96, 48, owned_in_registers=True, stage_output=True),
+            Sweep("kv", 2, 96, 48, stage_output=True),
+        ),
+        fused=Sweep("qkv", 2, 80), fused_from=2048,
+    ),
+    Row(
+        128, 128,
+        forward=Tiling(3, 80, 48, stages=3, stage_output=True),
+        split=(Sweep("q", 2, 128, 64, stage_output=True), Sweep("kv", 2, 80, 48, stage_output=True, greedy=True)),
+        fused=Sweep("qkv", 2, 64, stages=3), fused_from=2048,
+    ),
+    Row(
+        192, 128,
+        forward=Tiling(2, 128, 64),
+        split=(Sweep("q", 2, 80, 48), Sweep("kv", 2, 48, stages=4, greedy=True)),
+    ),
+    Row(
+        256, 256,
+        forward=Tiling(2, 80, 48),
+        split=(Sweep("q", 2, 48), Sweep("k", 2, 48), Sweep("v", 2, 80, 48)),
+    ),
+)
+# fmt: on
+
+
+def forward_tiling(variant: Variant, sliding: bool) -> Tiling:
+    """No length has a say, so that a new shape never compiles."""
+    row = _row(variant)
+    return row.sliding if sliding and row.sliding else row.forward
+
+
+def backward_choices(variant: Variant, deterministic: bool) -> list[tuple[Sweep, ...]]:
+    """Every sequence of sweeps that some shape would get."""
+    row = _row(variant)
+    return [row.split] if deterministic or row.fused is None else [row.split, (row.fused,)]
 
 
 def backward_sweeps(variant: Variant, problem: Problem) -> tuple[Sweep, ...]:
-    fused = not problem.deterministic and mean_keys_seen(problem) >= 1024
-    if max(variant.dim, variant.dim_v) <= 64:
-        if fused:
-            return (Sweep("qkv", block=128),)
-        return Sweep("q", block=128, narrow=64, stages=4, owned_stages=2, stage_output=True), Sweep("kv", block=128, narrow=64, stages=3, owned_stages=2, stage_output=True)
-    if max(variant.dim, variant.dim_v) <= 128:
-        if fused:
-            return (Sweep("qkv", stages=3),)
-        return Sweep("q", block=128, narrow=64, stage_output=True), Sweep("kv", stages=3, stage_output=True)
-    return Sweep("q", block=48), Sweep("k", block=48), Sweep("v", block=80, narrow=48)
+    choices = backward_choices(variant, problem.deterministic)
+    return choices[-1] if mean_keys_seen(problem) >= _row(variant).fused_from else choices[0]
+
+
+def _row(variant: Variant) -> Row:
+    return next(row for row in TABLE if variant.dim <= row.dim and variant.dim_v <= row.dim_v)

@@ -44,7 +44,9 @@ class Bookend:
         while item.valid:
             span = Sequences.span(call.queries, item.sequence)
             first = item.tile * order.tile_rows
-            for position in cutlass.range(first, cutlass.min(first + order.tile_rows, span.rows), WARP_ROWS, unroll=1):
+            for position in cutlass.range(
+                first, cutlass.min(first + order.tile_rows, span.rows), WARP_ROWS, unroll=1
+            ):
                 (self._convert if self.closes else self._prepare)(call, item, span, position)
             item = schedule.claim()
 
@@ -67,7 +69,9 @@ class Bookend:
         box = Box(item.sequence, span.start + position, item.unit, span.start + span.rows)
         Direct(call.at.dq, call.geometry.dq, OwnRows.unpacked()).write(box, words)
 
-    def _pieces(self, call: Call, item: Assignment, span: Span, position: Int32) -> list[tuple[Int64, cutlass.Boolean]]:
+    def _pieces(
+        self, call: Call, item: Assignment, span: Span, position: Int32
+    ) -> list[tuple[Int64, cutlass.Boolean]]:
         """This lane's address in each piece of the 16 rows, and whether the workspace has that piece."""
         workspace, lane = Workspace(call, self.variant.dim), Int64(16 * cute.arch.lane_idx())
         rows = [position + GROUP * half for half in HALVES]

@@ -11,7 +11,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32, cute
 
 from flash3.kernels.backward.layout import Side
-from flash3.kernels.backward.statistics import LSE, MINUS_DELTA, OFFSET, Statistics
+from flash3.kernels.backward.statistics import DELTA, LSE, OFFSET, Statistics
 from flash3.kernels.backward.walk import Walk
 from flash3.kernels.backward.workspace import SharedDq
 from flash3.kernels.config import ROWS, Sweep, Variant
@@ -22,7 +22,7 @@ from flash3.kernels.hopper.ring import Queue, Turns
 from flash3.kernels.hopper.tile import Tile
 from flash3.kernels.output import Output
 from flash3.kernels.sequence import OwnRows
-from flash3.kernels.softmax import recompute, subtract_lse
+from flash3.kernels.softmax import recompute, score_gradient, subtract_lse
 from flash3.kernels.work import Share, Work
 
 
@@ -79,45 +79,63 @@ class Consumer:
     def _step(self, step: Step, width: int) -> None:
         sweep, dtype = self.sweep, self.variant.dtype
         s = Gemm(Accumulator.allocate(width), dtype, self.variant.dim)
-        dp = Gemm(Accumulator.allocate(width), dtype, self.variant.dim_v, accumulate=sweep.seed)
+        dp = Gemm(Accumulator.allocate(width), dtype, self.variant.dim_v)
         self.walked.ring.wait()
         score, value = self.walked.score.from_row(step.first), self.walked.value.from_row(step.first)
-        if sweep.needs_ds and sweep.seed:  # so that the product comes out as dP - delta
-            dp.result.assign(self.statistics.spread(MINUS_DELTA, step.first, width))
-            dp.result.pin()
+        x = sweep.x
+        huge = self.statistics.any_huge()
 
-        self.turns.take(step.in_turns)
+        if "1" not in x:
+            self.turns.take(step.in_turns)
         s.issue(self._operand(0, step.share), score.T)
+        if "g" in x and "1" not in x:
+            self.turns.give(step.in_turns)
+        offsets = self.statistics.spread(OFFSET, step.first, width) if "p" in x else None
         if sweep.needs_ds:
             dp.issue(self._operand(1, step.share), value.T)
-        self.turns.give(step.in_turns)
+        if "g" not in x and "1" not in x:
+            self.turns.give(step.in_turns)
 
         s.wait(pending=int(sweep.needs_ds))
-        self._probabilities(s.result, step)
+        self._probabilities(s.result, step, huge, offsets)
         products = []
         if sweep.needs_ds:
+            deltas = self.statistics.spread(DELTA, step.first, width) if "d" in x else None
             dp.wait()
-            if not sweep.seed:
-                dp.result.assign([a + b for a, b in zip(dp.result.values(), self.statistics.spread(MINUS_DELTA, step.first, width, False))])
-            dp.result.multiply(s.result)
+            score_gradient(dp.result, s.result, deltas or self.statistics.spread(DELTA, step.first, width))
             products.append((self.d_score, Packed.of(dp.result, dtype), score))
         if sweep.needs_p:
             products.insert(0, (self.d_value, Packed.of(s.result, dtype), value))
         self._leave_owned(step.last)
 
+        if self.dq and "e" in x:
+            self.dq.post(products[-1][1].words(width), step.share.rank)
+            if "f" not in x:
+                cute.arch.fence_view_async_shared()
         self.turns.take(step.in_turns)
         if self.dq:
-            self.dq.post(products[-1][1].words(width), step.share.rank)
+            if "e" not in x:
+                self.dq.post(products[-1][1].words(width), step.share.rank)
             dq = self.dq.issue(self.owned.score)
         gemms = [Gemm(gradient.total, dtype, width, accumulate=True) for gradient, _, _ in products]
         for gemm, (_, weights, operand) in zip(gemms, products, strict=True):
+            if "h" in x and gemm is gemms[-1]:
+                if self.dq:
+                    dq.wait(pending=1)
+                self.turns.give(step.in_turns)
             gemm.issue(weights, operand)
-        if self.dq:
+        if self.dq and ("e" not in x or "f" in x):
             cute.arch.fence_view_async_shared()
-        self.turns.give(step.in_turns)
+        if self.dq and "e" in x and "h" not in x:
+            dq.wait(pending=len(gemms))
+        if "h" not in x:
+            self.turns.give(step.in_turns)
 
         if self.dq:
-            dq.wait(pending=len(gemms))
+            if "e" not in x:
+                dq.wait(pending=len(gemms))
+            if "n" in x:
+                self.dq.pieces[0] = select(self.dq.pieces[0] == 77, 77, 0)
             self.dq.add(dq.result)
             self.dq.advance(step.work, step.column, step.head)
         for gemm in gemms:
@@ -125,17 +143,15 @@ class Consumer:
         self.walked.ring.release()
 
     @jit
-    def _probabilities(self, s: Accumulator, step: Step) -> None:
+    def _probabilities(self, s: Accumulator, step: Step, huge: Boolean, offsets: Constexpr) -> None:
         share, column, scale = step.share, step.column + step.first, self.walk.call.geometry.scale
-        huge = self.statistics.any_huge()
         if huge:
             subtract_lse(s, scale, self.statistics.spread(LSE, step.first, s.columns))
-        recompute(s, select(huge, 1.0, scale), self.statistics.spread(OFFSET, step.first, s.columns))
+        if cutlass.const_expr(offsets is None):
+            offsets = self.statistics.spread(OFFSET, step.first, s.columns)
+        recompute(s, select(huge, 1.0, scale), offsets)
         if share.band.cuts(share.used, column, s.columns) | (share.used < self.rows.limit):
-            self._mask(s, share, column)
-
-    def _mask(self, p: Accumulator, share: Share, column: Int32) -> None:
-        share.band.apply(p, self.rows.positions, column, hidden=0.0, used=share.used)
+            share.band.apply(s, self.rows.positions, column, hidden=0.0, used=share.used)
 
     def _begin(self, work: Work, share: Share) -> None:
         if not self.sweep.owns_keys:
@@ -163,7 +179,9 @@ class Consumer:
             self.dq.add(dq.result)
 
     @jit
-    def _visit(self, work: Work, share: Share, in_turns: Boolean, column: Int32, head: Int32, last: Boolean) -> None:
+    def _visit(
+        self, work: Work, share: Share, in_turns: Boolean, column: Int32, head: Int32, last: Boolean
+    ) -> None:
         """Takes just the part of a block that the rows reach. A shared dQ needs all of dS, though."""
         block = self.sweep.block
         if cutlass.const_expr(self.dq is not None):
@@ -172,7 +190,9 @@ class Consumer:
             first = cutlass.max(share.begin - column, 0) & -8
             needed = select(share.end > share.begin, cutlass.min(share.end - column, block) - first, 0)
             if needed > 0:
-                self._step_narrowest(Step(work, share, in_turns, column, head, first, last), needed, self.sweep.widths)
+                self._step_narrowest(
+                    Step(work, share, in_turns, column, head, first, last), needed, self.sweep.widths
+                )
             else:
                 self._skip(in_turns, last)
 
@@ -190,7 +210,7 @@ class Consumer:
         self._leave_owned(last)
         self.walked.ring.wait()
         self.walked.ring.release()
-        for _ in range(2):
+        for _ in range(1 if "1" in self.sweep.x else 2):
             self.turns.take(in_turns)
             self.turns.give(in_turns)
 

@@ -37,7 +37,14 @@ class Backward:
         tiles = [describe(*operand, packing.positions, packing.heads) for operand in self._tiled(call)]
         blocks = [describe(*operand, self.sweep.block) for operand in self._walked(call)]
         kernel = self.flash3_backward(*tiles, *blocks, call)
-        kernel.launch(**launch_options(partition.ctas, 128 * (1 + self.sweep.warpgroups), self.sweep.shared_bytes(self.variant), stream))
+        kernel.launch(
+            **launch_options(
+                partition.ctas,
+                128 * (1 + self.sweep.warpgroups),
+                self.sweep.shared_bytes(self.variant),
+                stream,
+            )
+        )
 
     @cute.kernel
     def flash3_backward(
@@ -54,9 +61,13 @@ class Backward:
         owned, walked = self._sides(call)
         box_rows = packing.positions * packing.heads
         maps = (score_map, value_map, d_score_map, d_value_map)
-        tiles = [Tma.bind(x, layout, box_rows) for x, (_, layout) in zip(maps, self._tiled(call), strict=True)]
+        tiles = [
+            Tma.bind(x, layout, box_rows) for x, (_, layout) in zip(maps, self._tiled(call), strict=True)
+        ]
         maps = (walked_score_map, walked_value_map)
-        blocks = [Tma.bind(x, layout, sweep.block) for x, (_, layout) in zip(maps, self._walked(call), strict=True)]
+        blocks = [
+            Tma.bind(x, layout, sweep.block) for x, (_, layout) in zip(maps, self._walked(call), strict=True)
+        ]
         buffers = Buffers.allocate(self.variant, sweep)
         start_after_previous_kernel()
 
@@ -68,7 +79,9 @@ class Backward:
             cute.arch.setmaxregister_decrease(producer_registers)
             if role == 0:
                 counter, count = call.at.counter, sweep.warpgroups
-                producer.lead(Dispatcher.create(call.partition, owned, walked, counter, count, sweep.owns_keys))
+                producer.lead(
+                    Dispatcher.create(call.partition, owned, walked, counter, count, sweep.owns_keys)
+                )
             elif role == 1:
                 producer.load_tiles()
             elif role == 2:
@@ -103,7 +116,10 @@ class Backward:
             if not wanted[which]:
                 return None
             if staging:
-                return Gradient(Accumulator.allocate(dims[which]), Staged(stores[which], staging.nth(index), index, sum(wanted)))
+                return Gradient(
+                    Accumulator.allocate(dims[which]),
+                    Staged(stores[which], staging.nth(index), index, sum(wanted)),
+                )
             return Gradient(Accumulator.allocate(dims[which]), Direct(*self._tiled(call)[2 + which], rows))
 
         return Consumer(

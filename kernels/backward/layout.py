@@ -116,19 +116,27 @@ class Buffers:
 
         owned = Tile.allocate(arena, sweep.owned_stages, rows, variant.dim)
         owned_value = tiles(sweep.needs_ds, sweep.owned_stages, rows, variant.dim_v)
-        walked = (Tile.allocate(arena, sweep.stages, sweep.block, dim) for dim in (variant.dim, variant.dim_v))
+        walked = (
+            Tile.allocate(arena, sweep.stages, sweep.block, dim) for dim in (variant.dim, variant.dim_v)
+        )
         walked_score, walked_value = walked
         outputs = (
             tiles(sweep.stage_output and sweep.needs_ds, count, ROWS, variant.dim),
             tiles(sweep.stage_output and sweep.needs_p, count, ROWS, variant.dim_v),
         )
         ds = tiles(sweep.shares_dq, 2, sweep.block, rows)
-        dq = arena.take(rows * sweep.dq_rows(variant) * 4, 128) if sweep.shares_dq and sweep.stage_dq else None
+        dq = (
+            arena.take(rows * sweep.dq_rows(variant) * 4, 128) if sweep.shares_dq and sweep.stage_dq else None
+        )
         statistics = arena.take(sweep.stages * (12 * sweep.block + 16)) if sweep.owns_keys else None
         return Buffers(
             Queue.create(arena, Work, readers=4 * count + 1 + sweep.owns_keys),
             Side(Ring.create(arena, sweep.owned_stages, readers=4 * count), owned, owned_value),
-            Side(Ring.create(arena, sweep.stages, 4 * count, writers=1 + sweep.owns_keys), walked_score, walked_value),
+            Side(
+                Ring.create(arena, sweep.stages, 4 * count, writers=1 + sweep.owns_keys),
+                walked_score,
+                walked_value,
+            ),
             statistics,
             outputs,
             ds,

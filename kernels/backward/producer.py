@@ -59,27 +59,21 @@ class Producer:
             source.fill(tile, work.block(column, head), side.ring)
         side.ring.publish()
 
-    def _fetch_block(self, statistics: ColumnStatistics, work: Work, column: Int32, head: Int32, last: Boolean) -> None:
+    def _fetch_block(
+        self, statistics: ColumnStatistics, work: Work, column: Int32, head: Int32, last: Boolean
+    ) -> None:
         statistics.fetch(work.block(column, head))
 
     def _load_tile(self, work: Work) -> None:
         side, partition = self.buffers.owned, self.walk.call.partition
         shares = [work.share(rank, partition) for rank in range(self.sweep.warpgroups)]
-        for share in shares:
-            self._prefetch(work, share)
+        if not self.sweep.owns_keys:  # the consumers will read O, for delta
+            for share in shares:
+                self.out.prefetch(side.first_value.columns, work.source(share, work.head))
         side.ring.acquire()
         for share in shares:
             self._load_share(work, share)
         side.ring.publish()
-
-    def _prefetch(self, work: Work, share: Share) -> None:
-        side, box = self.buffers.owned, work.source(share, self.walk.owned_head(work))
-        if not self.sweep.owns_keys:  # the consumers will read O, for delta
-            self.out.prefetch(side.first_value.columns, box)
-        if self.sweep.prefetch and self.sweep.owned_stages == 1 and not self.sweep.owned_in_registers:  # the buffer frees up late
-            for source, tile in zip(self.owned, (side.first_score, side.first_value), strict=True):
-                if tile is not None:
-                    source.prefetch(tile.columns, box)
 
     @jit
     def _load_share(self, work: Work, share: Share) -> None:

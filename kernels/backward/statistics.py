@@ -20,7 +20,7 @@ from flash3.kernels.hopper.tma import Box, Layout
 from flash3.kernels.sequence import OwnRows, RowValues
 from flash3.kernels.softmax import FUSED_LIMIT, LOG2E
 
-LSE, OFFSET, MINUS_DELTA = FIELDS = range(3)
+LSE, OFFSET, DELTA = FIELDS = range(3)
 
 
 def _fields(queries: list[tuple[Float32, Float32, Boolean]]) -> tuple[list[list[Float32]], Int32]:
@@ -30,12 +30,15 @@ def _fields(queries: list[tuple[Float32, Float32, Boolean]]) -> tuple[list[list[
     no key gets P = dS = 0.
     """
     live = [present & (lse != -math.inf) for lse, _, present in queries]
-    past = (alive & (cute.math.abs(lse) > FUSED_LIMIT / LOG2E) for alive, (lse, _, _) in zip(live, queries, strict=True))
+    past = (
+        alive & (cute.math.abs(lse) > FUSED_LIMIT / LOG2E)
+        for alive, (lse, _, _) in zip(live, queries, strict=True)
+    )
     huge = cute.arch.vote_any_sync(fold(list(past), operator.or_))
     fields = []
     for alive, (lse, delta, _) in zip(live, queries, strict=True):
         lse = select(alive, lse, math.inf)
-        fields.append([lse, select(huge, 0.0, lse * LOG2E), select(alive, -delta, 0.0)])
+        fields.append([lse, select(huge, 0.0, lse * LOG2E), select(alive, delta, 0.0)])
     return fields, Int32(huge)
 
 
@@ -52,7 +55,9 @@ class RowStatistics:
 
     @staticmethod
     def create(call: Call, rows: OwnRows, dtype: str, dim_v: int) -> "RowStatistics":
-        return RowStatistics(call, rows, registers(2 * len(FIELDS), Float32, 0), registers(1, Int32, 0), dtype, dim_v)
+        return RowStatistics(
+            call, rows, registers(2 * len(FIELDS), Float32, 0), registers(1, Int32, 0), dtype, dim_v
+        )
 
     def compute(self, box: Box) -> None:
         geometry, at = self.call.geometry, self.call.at
@@ -75,7 +80,7 @@ class RowStatistics:
     def any_huge(self) -> Boolean:
         return self.huge[0] != 0
 
-    def spread(self, field: int, first: Int32, width: int, seed: bool = True) -> list[Float32]:
+    def spread(self, field: int, first: Int32, width: int) -> list[Float32]:
         """The field for each of this thread's values in an Accumulator."""
         upper, lower = self.fields[2 * field], self.fields[2 * field + 1]
         return [upper, upper, lower, lower] * (width // 8)
@@ -94,7 +99,7 @@ class RowStatistics:
 
 @dataclass(frozen=True)
 class ColumnStatistics:
-    """Of the walked ring's current stage: an array for each field, then a word that says if any LSE is huge."""
+    """Of the walked ring's current stage: an array for each field, then a word: whether any LSE is huge."""
 
     call: Call
     ring: Ring
@@ -118,13 +123,10 @@ class ColumnStatistics:
     def any_huge(self) -> Boolean:
         return ptx("ld.shared.b32 $0, [$1];", self._locate(len(FIELDS), 0), returns=[Int32])[0] != 0
 
-    def spread(self, field: int, first: Int32, width: int, seed: bool = True) -> list[Float32]:
+    def spread(self, field: int, first: Int32, width: int) -> list[Float32]:
         """The field for each of this thread's values in an Accumulator that starts at column `first`."""
         address = self._locate(field, first + own_column())
         code = "ld.shared.v2.f32 {$0, $1}, [$2];"
-        if field == MINUS_DELTA and seed:  # it seeds an accumulator, where a second load is cheaper than two moves
-            code = code.replace("ld.", "ld.volatile.")
-            return [x for i in range(0, width, 8) for _ in HALVES for x in ptx(code, address + 4 * i, returns=[Float32] * 2)]
         return [x for i in range(0, width, 8) for x in 2 * ptx(code, address + 4 * i, returns=[Float32] * 2)]
 
     def _locate(self, field: int, column: Int32 | int) -> Int32:

@@ -77,14 +77,16 @@ class SharedDq:
         self.pieces[0] = select(slab < self.workspace.dim // SLAB, pieces, 0)
         self.parity[0] ^= 1
 
-    def close(self) -> None:
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
-
     def _add_directly(self, dq: Accumulator) -> None:
         values, address = dq.values(), self.target[0] + Int64(16 * cute.arch.lane_idx())
         for piece in range(self.rows // GROUP):
             code = f"@$5 red.global.add.v4.f32 [$0], {vector(1, 4)};"
-            ptx(code, address + piece * PIECE_BYTES, *values[4 * piece : 4 * piece + 4], piece < self.pieces[0])
+            ptx(
+                code,
+                address + piece * PIECE_BYTES,
+                *values[4 * piece : 4 * piece + 4],
+                piece < self.pieces[0],
+            )
 
     @jit
     def _add_staged(self, dq: Accumulator) -> None:

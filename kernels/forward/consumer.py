@@ -69,7 +69,9 @@ class Consumer:
                     self._step(visit, visit.blocks - 1 - done, self.tiling.block_keys, False)
             following = self._next_visit()
             # P can wait for the next tile only if that starts at once: skipping would need its V stage.
-            carried = (visit.blocks > 0) & (following.blocks > 0) & (following.skipped == 0) & self.tiling.carry
+            carried = (
+                (visit.blocks > 0) & (following.blocks > 0) & (following.skipped == 0) & self.tiling.carry
+            )
             if visit.has_rows & ~carried:
                 self._drain()
             visit = following
@@ -99,7 +101,7 @@ class Consumer:
             self.q.release()
         key = visit.first_key + block * self.tiling.block_keys
         if visit.band.cuts(self.partition.packing.positions, key, width):
-            self._mask(s, visit.band, key)
+            visit.band.apply(s, self.rows.positions, key)
         # Waiting for PV inside a branch first keeps ptxas from hoisting the wait above the exponentials.
         if cutlass.const_expr(opens):
             self.softmax.begin(s)
@@ -118,9 +120,6 @@ class Consumer:
 
     def _done_with_q(self, block: Int32, opens: bool) -> Boolean | bool:
         return opens if self.tiling.q_in_registers else block == 0
-
-    def _mask(self, s: Accumulator, band: Band, key: Int32) -> None:
-        band.apply(s, self.rows.positions, key)
 
     @jit
     def _open(self, visit: Visit) -> None:
@@ -172,7 +171,7 @@ class Consumer:
             tiles.release()
 
     def _normalise(self) -> None:
-        """Ends the softmax of the tile before. This needs no O, so it runs beside that tile's last product."""
+        """Ends the softmax of the tile before. It needs no O, so it runs beside that tile's last product."""
         work = self.queue.previous()
         share = self._share(work)
         box = work.target(share)

@@ -56,7 +56,14 @@ class Forward:
             out,
             lse,
             counter,
-        ).launch(**launch_options(partition.ctas, 128 * (1 + self.tiling.warpgroups), self.tiling.shared_bytes(self.variant), stream))
+        ).launch(
+            **launch_options(
+                partition.ctas,
+                128 * (1 + self.tiling.warpgroups),
+                self.tiling.shared_bytes(self.variant),
+                stream,
+            )
+        )
 
     @cute.kernel
     def flash3_forward(
@@ -87,7 +94,9 @@ class Forward:
         if role < 4:
             cute.arch.setmaxregister_decrease(producer_registers)
             if role == 0:
-                producer.lead(Dispatcher.create(partition, queries, keys, counter, tiling.warpgroups, False), k)
+                producer.lead(
+                    Dispatcher.create(partition, queries, keys, counter, tiling.warpgroups, False), k
+                )
             elif role == 1:
                 producer.load_values(v)
             elif role == 2:
@@ -96,10 +105,14 @@ class Forward:
             cute.arch.setmaxregister_increase(consumer_registers)
             self._consumer((role >> 2) - 1, geometry, buffers, o, out, lse).run()
 
-    def _consumer(self, index: Int32, geometry: Geometry, buffers: Buffers, o: Tma, out: Int64, lse: Int64) -> Consumer:
+    def _consumer(
+        self, index: Int32, geometry: Geometry, buffers: Buffers, o: Tma, out: Int64, lse: Int64
+    ) -> Consumer:
         variant, tiling = self.variant, self.tiling
         rows = OwnRows.of(geometry.partition.packing)
-        output: Output = Staged(o, buffers.out.nth(index), index) if buffers.out else Direct(out, geometry.out, rows)
+        output: Output = (
+            Staged(o, buffers.out.nth(index), index) if buffers.out else Direct(out, geometry.out, rows)
+        )
         return Consumer(
             index=index,
             partition=geometry.partition,
@@ -115,7 +128,9 @@ class Forward:
             q_held=Packed.allocate(variant.dim) if tiling.q_in_registers else None,
             p=Packed.allocate(tiling.block_keys),
             pending=registers(1, Int32, 0),
-            pv=Gemm(Accumulator.allocate(variant.dim_v, 0.0), variant.dtype, tiling.block_keys, accumulate=True),
+            pv=Gemm(
+                Accumulator.allocate(variant.dim_v, 0.0), variant.dtype, tiling.block_keys, accumulate=True
+            ),
             variant=variant,
             tiling=tiling,
         )

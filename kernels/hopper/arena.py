@@ -1,6 +1,6 @@
 """Shared memory, handed out at compile time."""
 
-from cutlass import Int32, Int8, cute
+from cutlass import Int8, Int32, cute
 
 from flash3.kernels.hopper.dsl import ptx
 

@@ -17,7 +17,7 @@ def jit(function: F) -> F:
 
 
 def ptx(
-    code: str, *inputs: Any, returns: Sequence[type] = (), updates: Sequence[Any] = (), pure: bool = False
+    code: str, *inputs: Any, returns: Sequence[Any] = (), updates: Sequence[Any] = (), pure: bool = False
 ) -> list[Any]:
     """Inline PTX. Operands $0, $1, ... are the results, then the `updates`, then the inputs.
 
@@ -79,7 +79,7 @@ def ceil_div(value: Int32, divisor: Int32 | int) -> Int32:
     return divide(value + (divisor - 1), divisor)[0]
 
 
-def global_array(address: Int64, dtype: type) -> cute.Tensor:
+def global_array(address: Int64, dtype: Any) -> cute.Tensor:
     pointer = cute.make_ptr(dtype, address, AddressSpace.gmem, assumed_align=dtype.width // 8)
     return cute.make_tensor(pointer, cute.make_layout(1 << 30))
 
@@ -96,11 +96,18 @@ def warp() -> Int32:
 
 def launch_options(ctas: Int32, threads: int, shared_bytes: int, stream: Any) -> dict[str, Any]:
     """ptxas drops setmaxnreg unless it is told of one CTA to an SM."""
-    return {"grid": [ctas], "block": [threads], "smem": shared_bytes, "stream": stream, "min_blocks_per_mp": 1, "use_pdl": True}
+    return {
+        "grid": [ctas],
+        "block": [threads],
+        "smem": shared_bytes,
+        "stream": stream,
+        "min_blocks_per_mp": 1,
+        "use_pdl": True,
+    }
 
 
 def start_after_previous_kernel() -> None:
-    """Ends a CTA's set-up, which overlaps the kernel before it in the stream and must touch no global memory."""
+    """Ends a CTA's set-up, which overlaps the stream's previous kernel and must touch no global memory."""
     cute.arch.mbarrier_init_fence()
     cute.arch.sync_threads()
     cute.arch.griddepcontrol_launch_dependents()

@@ -50,7 +50,10 @@ def transpose_quad(words: Sequence[Int32]) -> list[Int32]:
         for low in (i for i in range(4) if not i & distance):
             high = low + distance
             received = cute.arch.shuffle_sync_bfly(select(upper, words[low], words[high]), distance)
-            words[low], words[high] = select(upper, received, words[low]), select(upper, words[high], received)
+            words[low], words[high] = (
+                select(upper, received, words[low]),
+                select(upper, words[high], received),
+            )
     return words
 
 
@@ -92,13 +95,6 @@ class Accumulator:
 
     def scale(self, factor: Float32) -> None:
         self.assign([value * factor for value in self.values()])
-
-    def multiply(self, other: "Accumulator") -> None:
-        self.assign([a * b for a, b in zip(self.values(), other.values(), strict=True)])
-
-    def pin(self) -> None:
-        """Has the values in their registers by here. Set between two WGMMAs, they would serialise them."""
-        self.assign(ptx("", updates=self.values()))
 
     def clear(self) -> None:
         self.assign([Float32(0.0)] * (self.columns // 2))

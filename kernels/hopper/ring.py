@@ -57,7 +57,9 @@ class Ring:
 
     def advance(self) -> None:
         following = self.cursor[0] + 1
-        self.cursor[0] = following if self._wraps_alone else select(following == 2 * self.stages, 0, following)
+        self.cursor[0] = (
+            following if self._wraps_alone else select(following == 2 * self.stages, 0, following)
+        )
 
     @property
     def _wraps_alone(self) -> bool:

@@ -77,7 +77,7 @@ class Tma:
         tiles.ring.publish()
 
     def fill(self, tile: Tile, box: Box, ring: Ring) -> None:
-        """Starts a copy into an acquired stage. Once published, the stage is full when all such have landed."""
+        """Starts a copy into an acquired stage, which is full once it is published and all have landed."""
         panels = list(tile.panels())
         size = self.box_rows * (ROW_BYTES * len(panels))
         ptx(f"{{ {ELECT} mbarrier.expect_tx.shared::cta.b64 [$0], $1; }}", ring.full, size)
