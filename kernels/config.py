@@ -4,12 +4,21 @@ from dataclasses import dataclass
 
 ROWS = 64  # rows of a WGMMA, and so of one warpgroup's tile
 PANEL = 64  # columns of a 128-byte swizzled panel of shared memory
-CONTROL_BYTES = 704  # barriers and the work queue
+STEP = 16  # depth of a WGMMA, in 16-bit values
+SHARED_BYTES = 227 * 1024  # the most that a CTA can have, on every Hopper card
+QUEUE_BYTES = 448
+BARRIER_BYTES = 16  # of one stage of a ring
+SPARE_REGISTERS = 8  # the least that a consumer needs besides its matrices
 
 
 def tile_bytes(rows: int, columns: int) -> int:
     """Shared memory of a 16-bit tile, which is stored in whole panels."""
     return rows * -(-columns // PANEL) * PANEL * 2
+
+
+def statistics_bytes(queries: int) -> int:
+    """Shared memory of a block's statistics in the backward pass: three floats a query, and a flag."""
+    return 3 * 4 * queries + 16
 
 
 def _widths(block: int, grain: int) -> tuple[int, ...]:
@@ -57,7 +66,30 @@ class Tiling:
         kv = tile_bytes(self.block_keys, variant.dim) + tile_bytes(self.block_keys, variant.dim_v)
         q = self.q_stages * tile_bytes(ROWS, variant.dim)
         out = self.stage_output * tile_bytes(ROWS, variant.dim_v)
-        return self.stages * kv + self.warpgroups * (q + out) + CONTROL_BYTES
+        barriers = 2 * self.stages + self.warpgroups * self.q_stages
+        return self.stages * kv + self.warpgroups * (q + out) + barriers * BARRIER_BYTES + QUEUE_BYTES
+
+    def check(self, variant: Variant) -> None:
+        """Refuses a tiling that no kernel can have, naming the field or the resource."""
+        ranges = {
+            "warpgroups": range(1, 4),
+            "block_keys": range(STEP, 257, STEP),
+            "narrow_keys": range(0, 257, STEP),
+            "stages": range(2, 17),
+            "q_stages": range(1, 5),
+        }
+        for name, allowed in ranges.items():
+            if not isinstance(value := getattr(self, name), int) or value not in allowed:
+                kind = f"a multiple of {allowed.step}" if allowed.step > 1 else "an integer"
+                raise ValueError(f"tiling.{name} must be {kind} from {allowed[0]} to {allowed[-1]}, got {value!r}")
+        matrices = variant.dim_v // 2 + self.block_keys * 3 // 4 + self.q_in_registers * variant.dim // 4
+        for resource, needed, limit in (
+            ("bytes of shared memory", self.shared_bytes(variant), SHARED_BYTES),
+            ("registers a thread", matrices + SPARE_REGISTERS, register_split(self.warpgroups)[0]),
+        ):
+            if needed > limit:
+                dims = f"{variant.dim}/{variant.dim_v}"
+                raise ValueError(f"{self} needs {needed} {resource} at head dims {dims}, and there are {limit}")
 
 
 @dataclass(frozen=True)
@@ -110,9 +142,9 @@ class Sweep:
         score, value = tile_bytes(rows, variant.dim), tile_bytes(rows, variant.dim_v)
         walked = tile_bytes(self.block, variant.dim) + tile_bytes(self.block, variant.dim_v)
         total = self.owned_stages * (score + self.needs_ds * value)
-        total += self.stages * (walked + self.owns_keys * (12 * self.block + 16))
+        total += self.stages * (walked + self.owns_keys * statistics_bytes(self.block))
         total += self.stage_output * (self.needs_ds * score + self.needs_p * value)
         total += self.shares_dq * (
             2 * tile_bytes(self.block, rows) + self.stage_dq * rows * self.dq_rows(variant) * 4
         )
-        return total + CONTROL_BYTES
+        return total + (self.stages + self.owned_stages) * BARRIER_BYTES + QUEUE_BYTES

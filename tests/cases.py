@@ -152,9 +152,9 @@ def verify(case, results, slack=1, **options):
             assert not actual.masked_select(unused).any(), f"{name} is not zero in the padding"
 
 
-def check(case, grad, *, deterministic=False, slack=1, **options):
+def check(case, grad, *, deterministic=False, tiling=None, slack=1, **options):
     """Runs a case, verifies the results and returns them. `slack` widens the gradients' tolerance."""
-    results = run(case, grad, deterministic=deterministic, **options)
+    results = run(case, grad, deterministic=deterministic, tiling=tiling, **options)
     assert all(x.is_contiguous() for x in results.values())
     verify(case, results, slack, **options)
     return results

@@ -18,6 +18,7 @@ class HopperPath:
         self.card = torch.cuda.get_device_properties(problem.device)
         self.variant = plan.variant_of(problem.dtype, problem.dim, problem.dim_v)
         self.tiling = problem.tiling or tiling.forward_tiling(self.variant, problem.sliding)
+        self.tiling.check(self.variant)
         self.is_empty = 0 in (problem.batch, problem.rows_q, problem.rows_k)
 
     def describe(self) -> str:

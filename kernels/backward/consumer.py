@@ -15,8 +15,8 @@ from flash3.kernels.backward.statistics import DELTA, LSE, OFFSET, Statistics
 from flash3.kernels.backward.walk import Walk
 from flash3.kernels.backward.workspace import SharedDq
 from flash3.kernels.config import ROWS, Sweep, Variant
-from flash3.kernels.hopper.dsl import jit, select
-from flash3.kernels.hopper.fragment import Accumulator, Packed
+from flash3.kernels.hopper.dsl import jit, ptx, select
+from flash3.kernels.hopper.fragment import Accumulator, Packed, unpack
 from flash3.kernels.hopper.gemm import Gemm
 from flash3.kernels.hopper.ring import Queue, Turns
 from flash3.kernels.hopper.tile import Tile
@@ -76,7 +76,46 @@ class Consumer:
             work = self.queue.take()
         cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the copies that read it
 
+    def _seq(self, step: Step, width: int) -> None:
+        sweep, dtype = self.sweep, self.variant.dtype
+        s = Gemm(Accumulator.allocate(width), dtype, self.variant.dim)
+        dp = Gemm(Accumulator.allocate(width), dtype, self.variant.dim_v)
+        self.walked.ring.wait()
+        score, value = self.walked.score.from_row(step.first), self.walked.value.from_row(step.first)
+        huge = self.statistics.any_huge()
+        s.issue(self._operand(0, step.share), score.T)
+        s.wait()
+        self._probabilities(s.result, step, huge, None)
+        p = Packed.of(s.result, dtype)
+        dp.issue(self._operand(1, step.share), value.T)
+        dv = Gemm(self.d_value.total, dtype, width, accumulate=True)
+        dv.issue(p, value)
+        dp.wait(pending=1)
+        self._leave_owned(step.last)
+        s.result.assign(unpack(p.words(width), dtype))
+        score_gradient(dp.result, s.result, self.statistics.spread(DELTA, step.first, width))
+        ds = Packed.of(dp.result, dtype)
+        if self.dq:
+            self.dq.post(ds.words(width), step.share.rank)
+            self._fence()
+        dv.wait()
+        self.turns.take(step.in_turns)
+        if self.dq:
+            dq = self.dq.issue(self.owned.score)
+        dk = Gemm(self.d_score.total, dtype, width, accumulate=True)
+        dk.issue(ds, score)
+        if self.dq:
+            dq.wait(pending=1)
+        self.turns.give(step.in_turns)
+        if self.dq:
+            self.dq.add(dq.result)
+            self.dq.advance(step.work, step.column, step.head)
+        dk.wait()
+        self.walked.ring.release()
+
     def _step(self, step: Step, width: int) -> None:
+        if "S" in self.sweep.x:
+            return self._seq(step, width)
         sweep, dtype = self.sweep, self.variant.dtype
         s = Gemm(Accumulator.allocate(width), dtype, self.variant.dim)
         dp = Gemm(Accumulator.allocate(width), dtype, self.variant.dim_v)
@@ -111,7 +150,7 @@ class Consumer:
         if self.dq and "e" in x:
             self.dq.post(products[-1][1].words(width), step.share.rank)
             if "f" not in x:
-                cute.arch.fence_view_async_shared()
+                self._fence()
         self.turns.take(step.in_turns)
         if self.dq:
             if "e" not in x:
@@ -125,7 +164,7 @@ class Consumer:
                 self.turns.give(step.in_turns)
             gemm.issue(weights, operand)
         if self.dq and ("e" not in x or "f" in x):
-            cute.arch.fence_view_async_shared()
+            self._fence()
         if self.dq and "e" in x and "h" not in x:
             dq.wait(pending=len(gemms))
         if "h" not in x:
@@ -152,6 +191,12 @@ class Consumer:
         recompute(s, select(huge, 1.0, scale), offsets)
         if share.band.cuts(share.used, column, s.columns) | (share.used < self.rows.limit):
             share.band.apply(s, self.rows.positions, column, hidden=0.0, used=share.used)
+
+    def _fence(self):
+        if "r" in self.sweep.x:
+            ptx("fence.proxy.async::generic.release.sync_restrict::shared::cta.cluster;")
+        elif "z" not in self.sweep.x:
+            cute.arch.fence_view_async_shared()
 
     def _begin(self, work: Work, share: Share) -> None:
         if not self.sweep.owns_keys:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from cutlass import Float32, Int32, Int64
 
-from flash3.kernels.config import ROWS, Sweep, Variant
+from flash3.kernels.config import ROWS, Sweep, Variant, statistics_bytes
 from flash3.kernels.hopper.arena import Arena
 from flash3.kernels.hopper.ring import Queue, Ring
 from flash3.kernels.hopper.tile import Tile
@@ -128,7 +128,7 @@ class Buffers:
         dq = (
             arena.take(rows * sweep.dq_rows(variant) * 4, 128) if sweep.shares_dq and sweep.stage_dq else None
         )
-        statistics = arena.take(sweep.stages * (12 * sweep.block + 16)) if sweep.owns_keys else None
+        statistics = arena.take(sweep.stages * statistics_bytes(sweep.block)) if sweep.owns_keys else None
         return Buffers(
             Queue.create(arena, Work, readers=4 * count + 1 + sweep.owns_keys),
             Side(Ring.create(arena, sweep.owned_stages, readers=4 * count), owned, owned_value),

@@ -13,6 +13,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from flash3.kernels.backward.layout import Call
+from flash3.kernels.config import statistics_bytes
 from flash3.kernels.hopper.dsl import ptx, registers, select, thread, vector
 from flash3.kernels.hopper.fragment import HALVES, across_quad, fold, own_column, unpack
 from flash3.kernels.hopper.ring import Ring
@@ -130,7 +131,7 @@ class ColumnStatistics:
         return [x for i in range(0, width, 8) for x in 2 * ptx(code, address + 4 * i, returns=[Float32] * 2)]
 
     def _locate(self, field: int, column: Int32 | int) -> Int32:
-        stage = self.address + self.ring.stage * (4 * len(FIELDS) * self.block + 16)
+        stage = self.address + self.ring.stage * statistics_bytes(self.block)
         return stage + 4 * (field * self.block + column)
 
 

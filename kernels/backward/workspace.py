@@ -77,16 +77,19 @@ class SharedDq:
         self.pieces[0] = select(slab < self.workspace.dim // SLAB, pieces, 0)
         self.parity[0] ^= 1
 
+    @jit
     def _add_directly(self, dq: Accumulator) -> None:
+        """ptxas branches around each predicated reduction, so a whole block takes a path with none."""
+        if self.pieces[0] == self.rows // GROUP:
+            self._reduce(dq, self.rows // GROUP)
+        else:
+            self._reduce(dq, self.pieces[0])
+
+    def _reduce(self, dq: Accumulator, pieces: Int32 | int) -> None:
         values, address = dq.values(), self.target[0] + Int64(16 * cute.arch.lane_idx())
+        code = f"@$5 red.global.add.v4.f32 [$0], {vector(1, 4)};"
         for piece in range(self.rows // GROUP):
-            code = f"@$5 red.global.add.v4.f32 [$0], {vector(1, 4)};"
-            ptx(
-                code,
-                address + piece * PIECE_BYTES,
-                *values[4 * piece : 4 * piece + 4],
-                piece < self.pieces[0],
-            )
+            ptx(code, address + piece * PIECE_BYTES, *values[4 * piece : 4 * piece + 4], piece < pieces)
 
     @jit
     def _add_staged(self, dq: Accumulator) -> None:

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, cute
 
-from flash3.kernels.config import Tiling, Variant
+from flash3.kernels.config import STEP, Tiling, Variant
 from flash3.kernels.hopper.dsl import ceil_div, jit, select
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, Packed
-from flash3.kernels.hopper.gemm import STEP, Gemm
+from flash3.kernels.hopper.gemm import Gemm
 from flash3.kernels.hopper.ring import Queue, TileRing, Turns
 from flash3.kernels.mask import Band
 from flash3.kernels.output import Output
@@ -146,7 +146,7 @@ class Consumer:
     def _drain(self) -> None:
         """Ends a tile that no step follows. One that saw no key has nothing pending, and writes zeros."""
         if self.pending[0] > 0:
-            self.pv.issue(self.p, self.v.wait(), self.pending[0], self.tiling.widths[:-1])
+            self.pv.issue(self.p, self.v.wait(), self.pending[0], self.tiling.widths)
             self._normalise()
             self.pv.wait()
             self.v.release()
@@ -159,7 +159,7 @@ class Consumer:
     def _issue_pv(self, opens: bool) -> None:
         """With nothing to carry, the shortest product runs on whatever is there, and O is cleared after it.
         A path with no product at all makes ptxas serialise every WGMMA of the kernel."""
-        stops = sorted({*[STEP] * opens, *self.tiling.widths[:-1]})
+        stops = sorted({*[STEP] * opens, *self.tiling.widths})
         self.pv.issue(self.p, self.v.current, self.pending[0], stops)
 
     def _skip(self, visit: Visit) -> None:

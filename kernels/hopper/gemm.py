@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 from cutlass import Constexpr, Float32, Int32
 
-from flash3.kernels.config import PANEL
+from flash3.kernels.config import PANEL, STEP
 from flash3.kernels.hopper.dsl import ptx, vector
 from flash3.kernels.hopper.fragment import Accumulator, Packed
 from flash3.kernels.hopper.tile import ROW_BYTES, Tile
 
-STEP = 16  # depth of one instruction
 # The upper word of a matrix descriptor: 128-byte swizzle, and 1024 bytes from 8 rows to the next 8.
 DESCRIPTOR_HIGH = 1 << 30 | 8 * ROW_BYTES >> 4
 
@@ -37,7 +36,7 @@ class Gemm:
 
     def issue(self, a: Tile | Packed, b: Tile, until: Int32 | None = None, stops: Sequence[int] = ()) -> None:
         """Starts the product: to the first of `stops` that is at least `until`, or else to the full depth."""
-        count = self.result.columns // 2
+        count, stops = self.result.columns // 2, [stop for stop in stops if stop < self.depth]
         left = a.words(self.depth) if isinstance(a, Packed) else [_descriptor(a)]
         inputs = [_descriptor(b), *left, *([until] if stops else [])]
         # Each depth gets a chain of its own: ptxas pads a chain that can be left halfway.

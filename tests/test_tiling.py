@@ -1,0 +1,103 @@
+"""Every way of cutting up the work gives the same attention, and an impossible one is refused."""
+
+from dataclasses import replace
+
+import pytest
+
+import flash3
+from flash3 import Tiling, dispatch
+from flash3.hopper import tiling
+from flash3.kernels.config import SHARED_BYTES, Variant
+from tests.cases import check, dense, packed, ragged
+
+DIMS = range(16, 257, 16)
+MASKS = [{}, {"causal": True}, {"window_size": (70, 20)}]
+SWITCHES = [
+    {"warpgroups": 1},
+    {"warpgroups": 3},
+    {"block_keys": 16},
+    {"block_keys": 176, "narrow_keys": 48},
+    {"narrow_keys": 0},
+    {"stages": 5},
+    {"q_stages": 3},
+    {"q_in_registers": True},
+    {"stage_output": True},
+    {"pingpong": False},
+    {"overlap": False},
+    {"carry": False},
+    {"lazy_rescale": False},
+]
+
+
+def awkward(**sizes):
+    """Empty, tiny and long sequences, with unequal sides, unused rows and margins."""
+    queries = packed([0, 1, 700, 65, 130, 9, 400], used=[0, 1, 651, 65, 0, 9, 400], before=3, after=5)
+    keys = packed([5, 300, 810, 0, 64, 3, 257], used=[5, 300, 777, 0, 64, 3, 257], after=11)
+    return ragged(queries, keys, heads=6, heads_kv=2, **sizes)
+
+
+@pytest.fixture
+def fused(monkeypatch):
+    """Makes short sequences take the backward sweep that long ones do."""
+    monkeypatch.setattr(tiling, "mean_keys_seen", lambda problem: 2**20)
+    monkeypatch.setattr(dispatch, "_plans", {})
+
+
+def test_the_table_fits_every_pair_of_head_dims():
+    for variant in (Variant("bf16", dim, dim_v) for dim in DIMS for dim_v in DIMS):
+        for sliding in (False, True):
+            tiling.forward_tiling(variant, sliding).check(variant)
+        for sweeps in tiling.backward_choices(variant, deterministic=False):
+            assert sorted("".join(sweep.gradients for sweep in sweeps)) == ["k", "q", "v"]
+            assert all(sweep.shared_bytes(variant) <= SHARED_BYTES for sweep in sweeps)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"warpgroups": 4}, "warpgroups must be an integer from 1 to 3, got 4"),
+        ({"block_keys": 100}, "block_keys must be a multiple of 16"),
+        ({"block_keys": 128.0}, "block_keys must be a multiple of 16"),
+        ({"narrow_keys": 24}, "narrow_keys must be a multiple of 16"),
+        ({"stages": 1}, "stages must be an integer from 2"),
+        ({"q_stages": 0}, "q_stages must be an integer from 1"),
+        ({"stages": 4}, "bytes of shared memory"),
+        ({"warpgroups": 3}, "registers a thread"),
+    ],
+)
+def test_an_impossible_tiling_is_refused_with_its_cause(fields, cause):
+    with pytest.raises(ValueError, match=cause):
+        Tiling(**fields).check(Variant("bf16", 128, 128))
+
+
+@pytest.mark.hopper
+def test_a_call_refuses_an_impossible_tiling():
+    with pytest.raises(ValueError, match="shared memory"):
+        flash3.flash_attn_func(*dense(1, 9, dim=256).qkv, tiling=Tiling())
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("switch", SWITCHES, ids=str)
+def test_each_switch_of_the_forward_kernel(switch):
+    for mask in MASKS:
+        options = mask | {"tiling": replace(Tiling(), **switch)}
+        check(awkward(), False, **options)
+        check(dense(40, 300, heads=4), False, **options)  # several tiles a CTA
+
+
+@pytest.mark.hopper
+@pytest.mark.backward
+@pytest.mark.usefixtures("fused")
+@pytest.mark.parametrize(("dim", "dim_v"), [(64, 64), (40, 40), (72, 72), (128, 128), (64, 128)])
+def test_the_fused_backward_sweep(dim, dim_v):
+    assert "'qkv'" in flash3.explain(*dense(1, 9, dim=dim, dim_v=dim_v).qkv)
+    for mask in MASKS:
+        check(awkward(dim=dim, dim_v=dim_v).with_dlse(), True, **mask)
+        check(dense(40, 300, heads=4, dim=dim, dim_v=dim_v), True, **mask)
+
+
+@pytest.mark.backward
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("causal", [False, True])
+def test_too_few_tiles_of_keys_to_fill_the_card(causal, deterministic):
+    check(dense(1, 2100, 2200, heads=4, heads_kv=1), True, causal=causal, deterministic=deterministic)
