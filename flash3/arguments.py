@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from flash3.kernels.config import Tiling
-from flash3.problem import Lengths, Problem
+from flash3.problem import E4M3, Lengths, Problem
+from flash3.recipe import Precision, Recipe, to_recipe
 
 Window = Sequence[int | None]
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, E4M3)
 _INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8, torch.uint32)
 
 
@@ -29,9 +30,29 @@ class Options(NamedTuple):
     window_size: Window
     deterministic: bool
     tiling: Tiling | None
+    precision: Precision = None
 
 
-def to_problem(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Options) -> Problem:
+class Extras(NamedTuple):
+    """A call's optional tensors other than lengths, as the caller gave them.
+
+    A call that has none carries None in place of this tuple, and so skips all that concerns them.
+    """
+
+    q_descale: Tensor | None = None
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+
+
+def to_extras(q_descale: Tensor | None, k_descale: Tensor | None, v_descale: Tensor | None) -> Extras | None:
+    if q_descale is None and k_descale is None and v_descale is None:
+        return None
+    return Extras(q_descale, k_descale, v_descale)
+
+
+def to_problem(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Options, extras: Extras | None
+) -> Problem:
     _check_types(q, k, v)
     _check_layout("q", q, "cu_seqlens_q", lengths.cu_seqlens_q)
     _check_layout("k", k, "cu_seqlens_k", lengths.cu_seqlens_k)
@@ -39,7 +60,7 @@ def to_problem(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Optio
     check_options(options)
     *_, rows_q, heads, dim = q.shape
     *_, rows_k, heads_kv, dim_v = v.shape
-    return Problem(
+    problem = Problem(
         device=q.device,
         dtype=q.dtype,
         batch=_batch(q, k, lengths),
@@ -56,7 +77,12 @@ def to_problem(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Optio
         sliding=options.window_size[0] is not None and options.window_size[0] >= 0,
         deterministic=bool(options.deterministic),
         tiling=options.tiling,
+        recipe=_recipe(options.precision, q.dtype),
     )
+    for name, descale in zip(Extras._fields, extras or Extras(), strict=True):
+        if descale is not None:
+            _check_descale(name, descale, problem)
+    return problem
 
 
 def check_tensor(name: str, x: object) -> None:
@@ -67,7 +93,7 @@ def check_tensor(name: str, x: object) -> None:
 
 
 def check_options(options: Options) -> None:
-    scale, causal, window, deterministic, tiling = options
+    scale, causal, window, deterministic, tiling, _ = options
     if scale is not None and not isinstance(scale, (float, Real)):
         raise TypeError(f"softmax_scale must be a number or None, got {type(scale).__name__}")
     for name, flag in (("causal", causal), ("deterministic", deterministic)):
@@ -86,7 +112,7 @@ def _check_types(q: Tensor, k: Tensor, v: Tensor) -> None:
     for name, x in (("q", q), ("k", k), ("v", v)):
         check_tensor(name, x)
     if q.dtype not in _FLOATS:
-        raise TypeError(f"q must be float16, bfloat16, float32 or float64, got {q.dtype}")
+        raise TypeError(f"q must be float16, bfloat16, float32, float64 or float8_e4m3fn, got {q.dtype}")
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
     if not q.device == k.device == v.device:
@@ -142,6 +168,31 @@ def _count_sequences(name: str, x: Tensor) -> int:
         wanted = "(batch + 1,)" if extra else "(batch,)"
         raise ValueError(f"{name} must have shape {wanted}, got {tuple(x.shape)}")
     return x.shape[0] - extra
+
+
+def _recipe(precision: Precision, dtype: torch.dtype) -> Recipe | None:
+    recipe = to_recipe(precision)
+    if recipe is not None and dtype == E4M3:
+        raise ValueError(
+            f"precision={precision!r} quantises wider inputs, and these are {E4M3} already; "
+            "drop it, or pass the tensors from before the cast"
+        )
+    return recipe
+
+
+def _check_descale(name: str, x: Tensor, problem: Problem) -> None:
+    check_tensor(name, x)
+    if problem.dtype != E4M3:
+        raise ValueError(
+            f"{name} applies only to {E4M3} inputs, got {problem.dtype}; precision= finds its own scales"
+        )
+    if x.dtype != torch.float32:
+        raise TypeError(f"{name} must be torch.float32, got {x.dtype}")
+    wanted = problem.batch, problem.heads_kv
+    if x.ndim > 2 or any(
+        size not in (1, full) for size, full in zip(x.shape[::-1], wanted[::-1], strict=False)
+    ):
+        raise ValueError(f"{name} must broadcast to (batch, heads_kv) = {wanted}, got shape {tuple(x.shape)}")
 
 
 def _scale(softmax_scale: float | None, dim: int) -> float:

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from flash3 import dispatch
-from flash3.arguments import Options
+from flash3.arguments import Extras, Options
 from flash3.problem import Lengths
 
 
 class Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Options
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Options, extras: Extras | None
     ) -> tuple[Tensor, Tensor | None]:
-        out, lse = dispatch.forward(q, k, v, lengths, options, None, True)
+        out, lse = dispatch.forward(q, k, v, lengths, options, None, True, extras)
         ctx.save_for_backward(q, k, v, out, lse, *lengths)
         ctx.options = options
         ctx.set_materialize_grads(False)
@@ -27,7 +27,7 @@ class Attention(torch.autograd.Function):
         if dout is None:
             dout = torch.zeros_like(out)
         run = _Gradients.apply if torch.is_grad_enabled() else dispatch.backward
-        return *run(dout, q, k, v, out, lse, dlse, Lengths(*lengths), ctx.options), None, None
+        return *run(dout, q, k, v, out, lse, dlse, Lengths(*lengths), ctx.options), None, None, None
 
 
 class _Gradients(torch.autograd.Function):

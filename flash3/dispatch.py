@@ -1,16 +1,19 @@
 """Finds the path for a call and runs it. A call whose signature was seen before costs one dict lookup."""
 
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from flash3.arguments import Options, to_problem
+from flash3.arguments import Extras, Options, to_problem
 from flash3.buffers import check_like, check_writable
+from flash3.eight_bit import EightBit
 from flash3.hopper.path import HopperPath
+from flash3.portable.eight_bit import PortableEightBit
 from flash3.portable.path import PortablePath
-from flash3.problem import Lengths, Path, Problem
+from flash3.problem import E4M3, Descales, EightBitPath, Lengths, Path, Problem
 
 DENSE = Lengths()
 MAX_PLANS = 4096
@@ -21,21 +24,36 @@ class Plan(NamedTuple):
     path: Path
     converts_lengths: bool
 
+    def ready(self, lengths: Lengths) -> Lengths:
+        """The lengths as a path takes them."""
+        if not self.converts_lengths:
+            return lengths
+        device = self.problem.device
+        return Lengths(*(x if x is None else x.to(device, torch.int32).contiguous() for x in lengths))
+
 
 _plans: dict[tuple[object, ...], Plan] = {}
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Options, out: Tensor | None, need_lse: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Lengths,
+    options: Options,
+    out: Tensor | None,
+    need_lse: bool,
+    extras: Extras | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    problem, path, converts_lengths = plan(q, k, v, lengths, options)
+    problem, path, converts_lengths = found = plan(q, k, v, lengths, options, extras)
     if out is not None:
-        check_like("out", out, problem.out_shape, problem.dtype, problem.device)
-        check_writable(out, q, k, v)
-        torch.autograd.graph.increment_version(out)  # autograd cannot see a kernel's writes
+        claim(out, problem, q, k, v)
     if converts_lengths:
-        lengths = _convert(lengths, problem.device)
-    return path.forward(q, k, v, lengths, out, need_lse)
+        lengths = found.ready(lengths)
+    if extras is None:
+        return path.forward(q, k, v, lengths, out, need_lse)
+    assert isinstance(path, EightBit)
+    return path.forward(q, k, v, lengths, out, need_lse, _descales(extras, problem))
 
 
 def backward(
@@ -51,23 +69,30 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
-    problem, path, converts_lengths = plan(q, k, v, lengths, options)
-    if converts_lengths:
-        lengths = _convert(lengths, problem.device)
-    return path.backward(dout, q, k, v, out, lse, dlse, lengths)
+    found = plan(q, k, v, lengths, options)
+    return found.path.backward(dout, q, k, v, out, lse, dlse, found.ready(lengths))
 
 
-def plan(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Options) -> Plan:
+def claim(out: Tensor, problem: Problem, q: Tensor, k: Tensor, v: Tensor) -> None:
+    """Checks a caller's `out`, and marks it as written: autograd cannot see a kernel's writes."""
+    check_like("out", out, problem.out_shape, problem.out_dtype, problem.device)
+    check_writable(out, q, k, v)
+    torch.autograd.graph.increment_version(out)
+
+
+def plan(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Options, extras: Extras | None = None
+) -> Plan:
     try:
-        return _plans[_signature(q, k, v, lengths, options)]
+        return _plans[_signature(q, k, v, lengths, options, extras)]
     except (KeyError, AttributeError, TypeError, ValueError):
         pass  # a new signature, or arguments too malformed to have one: the checks tell which
-    problem = to_problem(q, k, v, lengths, options)
+    problem = to_problem(q, k, v, lengths, options, extras)
     path = _choose_path(problem)
     ready = all(x is None or _is_ready(x, problem.device) for x in lengths)
     if len(_plans) >= MAX_PLANS:
         _plans.clear()  # plans are cheap to rebuild, and this is atomic across threads
-    _plans[_signature(q, k, v, lengths, options)] = new = Plan(problem, path, not ready)
+    _plans[_signature(q, k, v, lengths, options, extras)] = new = Plan(problem, path, not ready)
     return new
 
 
@@ -84,28 +109,44 @@ def reason(problem: Problem) -> str:
     if _suits_kernels(problem):
         return f"Hopper path: {problem.dtype} on {problem.device}, which has compute capability 9.0"
     if is_hopper(problem.device):
-        return f"Portable path: the Hopper kernels take float16 and bfloat16, not {problem.dtype}"
+        return f"Portable path: the Hopper kernels take float16, bfloat16 and e4m3, not {problem.dtype}"
     return f"Portable path: {problem.device} is not a Hopper GPU"
 
 
 def _suits_kernels(problem: Problem) -> bool:
-    return problem.dtype in (torch.float16, torch.bfloat16) and is_hopper(problem.device)
+    return problem.dtype in (torch.float16, torch.bfloat16, E4M3) and is_hopper(problem.device)
 
 
 def _choose_path(problem: Problem) -> Path:
-    return HopperPath(problem) if _suits_kernels(problem) else PortablePath(problem)
+    if not problem.is_8bit:
+        return HopperPath(problem) if _suits_kernels(problem) else PortablePath(problem)
+    rounded = _choose_eight_bit_path(problem)
+    exact = _choose_path(replace(problem, recipe=None, tiling=None)) if problem.recipe else None
+    return EightBit(problem, rounded, exact)
 
 
-def _signature(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Options) -> tuple[object, ...]:
+def _choose_eight_bit_path(problem: Problem) -> EightBitPath:
+    if not _suits_kernels(problem):
+        return PortableEightBit(problem)
+    from flash3.hopper.eight_bit import HopperEightBit
+
+    return HopperEightBit(problem)
+
+
+def _signature(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Options, extras: Extras | None
+) -> tuple[object, ...]:
     """Everything that a plan depends on."""
-    scale, causal, (left, right), deterministic, tiling = options
+    scale, causal, (left, right), deterministic, tiling, precision = options
     signature: tuple[object, ...] = (
         q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device, k.device, v.device,
-        scale, causal, left, right, deterministic, tiling,
+        scale, causal, left, right, deterministic, tiling, precision,
     )  # fmt: skip
     if lengths is not DENSE:
         for x in lengths:
             signature += (None,) if x is None else (x.shape, x.dtype, x.device, x.is_contiguous())
+    if extras is not None:
+        signature += (tuple(None if x is None else (x.shape, x.dtype, x.layout) for x in extras),)
     return signature
 
 
@@ -113,5 +154,12 @@ def _is_ready(x: Tensor, device: torch.device) -> bool:
     return x.dtype == torch.int32 and x.device == device and x.is_contiguous()
 
 
-def _convert(lengths: Lengths, device: torch.device) -> Lengths:
-    return Lengths(*(x if x is None else x.to(device, torch.int32).contiguous() for x in lengths))
+def _descales(extras: Extras, problem: Problem) -> Descales:
+    shape = problem.batch, problem.heads_kv
+
+    def ready(x: Tensor | None) -> Tensor | None:
+        if x is None or (x.shape == shape and x.device == problem.device and x.is_contiguous()):
+            return x
+        return x.to(problem.device).expand(shape).contiguous()
+
+    return Descales(ready(extras.q_descale), ready(extras.k_descale), ready(extras.v_descale))

@@ -1,34 +1,50 @@
 """The public functions. docs/api.md describes their arguments in full."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from flash3 import dispatch, ops
-from flash3.arguments import Options, Window, check_tensor
+from flash3 import dispatch, ops, quantized
+from flash3.arguments import Extras, Options, Window, check_tensor, to_extras
 from flash3.autograd import Attention
 from flash3.buffers import check_like, lse_dtype
 from flash3.dispatch import DENSE
+from flash3.eight_bit import own_share
 from flash3.kernels.config import Tiling
-from flash3.problem import Lengths
+from flash3.problem import E4M3, Lengths
+from flash3.quantized import Quantized, any_quantized
+from flash3.recipe import Precision, to_recipe
+
+Operand = Tensor | Quantized
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_NO_GRADIENT = (
+    f"{E4M3} inputs and their descales have no gradient; detach them or use torch.no_grad(), "
+    "or train with 16-bit inputs and precision="
+)
 
 
 def flash_attn_func(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    q: Operand,
+    k: Operand,
+    v: Operand,
     *,
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Window = (-1, -1),
+    precision: Precision = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     deterministic: bool = False,
     tiling: Tiling | None = None,
     out: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """Exact attention, softmax(scale * q k^T) v, over a batch of equally long sequences.
+    """Attention, softmax(scale * q k^T) v, over a batch of equally long sequences.
 
     Args:
         q: (batch, Sq, heads, dim).
@@ -38,6 +54,9 @@ def flash_attn_func(
         causal: Sets the window's right side to 0.
         window_size: (left, right). Query i sees keys p - left to p + right, where p = i + Sk - Sq.
             A side that is negative or None is unbounded.
+        precision: "fp8", "int8" or a Recipe quantises q, k and v to 8 bits. None is exact attention.
+        q_descale, k_descale, v_descale: What float8_e4m3fn inputs are multiplied by: float32, and
+            broadcastable to (batch, heads_kv). Such inputs give a bfloat16 output and no gradient.
         deterministic: Makes the gradients the same bits on every run, as the output always is.
         tiling: Overrides the tiling of the Hopper forward kernel.
         out: Where to write the output, if no gradient is needed.
@@ -46,14 +65,14 @@ def flash_attn_func(
     Returns:
         out, (batch, Sq, heads, dim_v), or (out, lse). A row that sees no key has out 0 and LSE -inf.
     """
-    options = Options(softmax_scale, causal, window_size, deterministic, tiling)
-    return _attend(q, k, v, DENSE, options, out, return_lse)
+    options = Options(softmax_scale, causal, window_size, deterministic, tiling, precision)
+    return _attend(q, k, v, DENSE, options, out, return_lse, to_extras(q_descale, k_descale, v_descale))
 
 
 def flash_attn_varlen_func(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    q: Operand,
+    k: Operand,
+    v: Operand,
     cu_seqlens_q: Tensor | None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | Tensor | None = None,
@@ -64,6 +83,10 @@ def flash_attn_varlen_func(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Window = (-1, -1),
+    precision: Precision = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     deterministic: bool = False,
     tiling: Tiling | None = None,
     out: Tensor | None = None,
@@ -82,14 +105,34 @@ def flash_attn_varlen_func(
         seqused_q, seqused_k: (batch,). Only the first seqused[b] rows of sequence b are used.
     """
     lengths = _lengths(k, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-    options = Options(softmax_scale, causal, window_size, deterministic, tiling)
-    return _attend(q, k, v, lengths, options, out, return_lse)
+    options = Options(softmax_scale, causal, window_size, deterministic, tiling, precision)
+    return _attend(q, k, v, lengths, options, out, return_lse, to_extras(q_descale, k_descale, v_descale))
 
 
-def forward(
+def quantize(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    precision: Precision,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+) -> tuple[Quantized, Quantized, Quantized]:
+    """The first half of a call with `precision`: 8-bit operands to pass in place of q, k and v.
+
+    They go together, with the same lengths as here, under any scale and mask. They carry no gradient.
+    """
+    lengths = _lengths(k, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+    q, k, v = _autocast("q", q), _autocast("k", k), _autocast("v", v)
+    return _untraced(quantized.quantize)(q, k, v, lengths, precision)
+
+
+def forward(
+    q: Operand,
+    k: Operand,
+    v: Operand,
     *,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
@@ -98,17 +141,19 @@ def forward(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Window = (-1, -1),
+    precision: Precision = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     deterministic: bool = False,
     tiling: Tiling | None = None,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The forward pass alone, dense or ragged, outside autograd and autocast. Returns (out, lse)."""
     lengths = _lengths(k, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-    options = Options(softmax_scale, causal, window_size, deterministic, tiling)
+    options = Options(softmax_scale, causal, window_size, deterministic, tiling, precision)
     with torch.no_grad():
-        if is_compiling():
-            return ops.forward(q, k, v, lengths, options, out)
-        out, lse = dispatch.forward(q, k, v, lengths, options, out, True)
+        out, lse = _forward(q, k, v, lengths, options, out, True, to_extras(q_descale, k_descale, v_descale))
     assert lse is not None
     return out, lse
 
@@ -129,6 +174,7 @@ def backward(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Window = (-1, -1),
+    precision: Precision = None,
     deterministic: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The backward pass alone, outside autograd and autocast. Returns (dq, dk, dv).
@@ -137,11 +183,19 @@ def backward(
     gradients of these keys, and dq is their share of the whole.
     """
     lengths = _lengths(k, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-    options = Options(softmax_scale, causal, window_size, deterministic, None)
+    options = Options(softmax_scale, causal, window_size, deterministic, None, precision)
     if not is_compiling():
         dispatch.plan(q, k, v, lengths, options)  # checks the operands, which the next check relies on
+    if q.dtype == E4M3:
+        raise ValueError(_NO_GRADIENT)
     _check_results(dout, q, v, out, lse, dlse)
+    recipe = to_recipe(precision)
     with torch.no_grad():
+        if recipe is not None and recipe.centre:
+            own_out, own_lse = _forward(q, k, v, lengths, options, None, True, None)
+            assert own_lse is not None
+            dout, dlse = own_share(dout, dlse, (out, lse), (own_out, own_lse))
+            out, lse = own_out, own_lse
         if is_compiling():
             dq, dk, dv = ops.backward_op(dout, q, k, v, out, lse, dlse, *ops.flatten(lengths, options))
             return dq, dk, dv
@@ -149,9 +203,9 @@ def backward(
 
 
 def explain(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    q: Operand,
+    k: Operand,
+    v: Operand,
     *,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
@@ -160,40 +214,82 @@ def explain(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Window = (-1, -1),
+    precision: Precision = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     deterministic: bool = False,
     tiling: Tiling | None = None,
 ) -> str:
     """Says which path and tiling a call with these arguments would run, and why. Launches nothing."""
     lengths = _lengths(k, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-    options = Options(softmax_scale, causal, window_size, deterministic, tiling)
+    options = Options(softmax_scale, causal, window_size, deterministic, tiling, precision)
     q, k, v = _autocast("q", q), _autocast("k", k), _autocast("v", v)
-    problem, path, _ = dispatch.plan(q, k, v, lengths, options)
+    plan: Callable[..., dispatch.Plan] = quantized.plan if any_quantized(q, k, v) else dispatch.plan
+    problem, path, _ = plan(q, k, v, lengths, options, to_extras(q_descale, k_descale, v_descale))
     return f"{dispatch.reason(problem)}\n{path.describe()}"
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Options, out: Tensor | None, return_lse: bool
+    q: Any,
+    k: Any,
+    v: Any,
+    lengths: Lengths,
+    options: Options,
+    out: Tensor | None,
+    return_lse: bool,
+    extras: Extras | None,
 ) -> Any:
     """Takes the cheapest route that serves the call: each layer costs more than a small kernel does."""
     if torch._C._is_any_autocast_enabled():
         q, k, v = _autocast("q", q), _autocast("k", k), _autocast("v", v)
-    needs_grad = torch.is_grad_enabled() and _any_requires_grad(q, k, v, out)
-    if needs_grad and out is not None:
-        raise ValueError(
-            "out= records no gradient, but a tensor requires one; drop out= or use torch.no_grad()"
-        )
-    results: tuple[Tensor, Tensor | None]
-    if is_compiling():
-        results = ops.forward(q, k, v, lengths, options, out)
-    elif needs_grad:
-        results = Attention.apply(q, k, v, lengths, options)  # type: ignore[no-untyped-call, unused-ignore]
+    if torch.is_grad_enabled() and _any_requires_grad(q, k, v, out, extras):
+        results = _differentiable(q, k, v, lengths, options, out, extras)
     else:
-        results = dispatch.forward(q, k, v, lengths, options, out, return_lse)
+        results = _forward(q, k, v, lengths, options, out, return_lse, extras)
     return results if return_lse else results[0]
 
 
-def _any_requires_grad(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> bool:
+def _forward(
+    q: Any,
+    k: Any,
+    v: Any,
+    lengths: Lengths,
+    options: Options,
+    out: Tensor | None,
+    need_lse: bool,
+    extras: Extras | None,
+) -> tuple[Tensor, Tensor | None]:
+    if any_quantized(q, k, v):
+        return _untraced(quantized.attend)(q, k, v, lengths, options, out, need_lse, extras)
+    if is_compiling():
+        return ops.forward(q, k, v, lengths, options, out, extras)
+    return dispatch.forward(q, k, v, lengths, options, out, need_lse, extras)
+
+
+def _differentiable(
+    q: Any, k: Any, v: Any, lengths: Lengths, options: Options, out: Tensor | None, extras: Extras | None
+) -> Any:
+    if out is not None:
+        raise ValueError(
+            "out= records no gradient, but a tensor requires one; drop out= or use torch.no_grad()"
+        )
+    if getattr(q, "dtype", None) == E4M3:
+        raise ValueError(_NO_GRADIENT)
+    if is_compiling():
+        return ops.forward(q, k, v, lengths, options, None, extras)
+    return Attention.apply(q, k, v, lengths, options, extras)  # type: ignore[no-untyped-call, unused-ignore]
+
+
+def _untraced(function: _Function) -> _Function:
+    """Keeps torch.compile out. As a decorator, `disable` would import the compiler along with flash3."""
+    return cast(_Function, torch.compiler.disable(function)) if is_compiling() else function
+
+
+def _any_requires_grad(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, extras: Extras | None) -> bool:
     try:
+        if extras is not None and any(x is not None and x.requires_grad for x in extras):
+            return True
         return (
             q.requires_grad or k.requires_grad or v.requires_grad or (out is not None and out.requires_grad)
         )
@@ -201,15 +297,17 @@ def _any_requires_grad(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> b
         return False  # not a tensor, which the checks will say
 
 
-def _autocast(name: str, x: Tensor) -> Tensor:
+def _autocast(name: str, x: Any) -> Any:
+    if isinstance(x, Quantized):
+        return x
     check_tensor(name, x)
     kind = x.device.type
-    eligible = x.is_floating_point() and x.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+    eligible = x.is_floating_point() and x.dtype.itemsize in (2, 4) and torch.is_autocast_enabled(kind)
     return x.to(torch.get_autocast_dtype(kind)) if eligible else x
 
 
 def _lengths(
-    k: Tensor, cu_q: Tensor | None, cu_k: Tensor | None, used_q: Tensor | None, used_k: Tensor | None
+    k: Operand, cu_q: Tensor | None, cu_k: Tensor | None, used_q: Tensor | None, used_k: Tensor | None
 ) -> Lengths:
     if cu_k is None and getattr(k, "ndim", None) == 3:
         cu_k = cu_q

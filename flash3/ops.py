@@ -7,61 +7,97 @@ import torch
 from torch import Tensor
 
 from flash3 import dispatch
-from flash3.arguments import Options, check_options
+from flash3.arguments import Extras, Options, check_options, to_extras
 from flash3.buffers import check_like, lse_dtype
 from flash3.kernels.config import Tiling
-from flash3.problem import Lengths
+from flash3.problem import Lengths, out_dtype
+from flash3.recipe import Recipe, to_recipe
 
 _TILING_TYPES = tuple(get_type_hints(Tiling).values())  # each is int or bool
-_LENGTHS = "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seqused_q, Tensor? seqused_k"
-_OPTIONS = "float? scale, bool causal, SymInt? left, SymInt? right, bool deterministic, SymInt[]? tiling"
-_FORWARD = f"(Tensor q, Tensor k, Tensor v, {_LENGTHS}, {_OPTIONS}) -> (Tensor, Tensor)"
+_OPTIONAL = Lengths._fields + Extras._fields
+_TENSORS = ", ".join(f"Tensor? {name}" for name in _OPTIONAL)
+_OPTIONS = (
+    "float? scale, bool causal, SymInt? left, SymInt? right, bool deterministic, SymInt[]? tiling,"
+    " str? recipe"
+)
+_FORWARD = f"(Tensor q, Tensor k, Tensor v, {_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor)"
 _BACKWARD = (
-    f"(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? dlse, {_LENGTHS},"
+    f"(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? dlse, {_TENSORS},"
     f" {_OPTIONS}) -> (Tensor, Tensor, Tensor)"
 )
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Options, out: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Lengths,
+    options: Options,
+    out: Tensor | None,
+    extras: Extras | None,
 ) -> tuple[Tensor, Tensor]:
-    result, lse = forward_op(q, k, v, *flatten(lengths, options))
+    result, lse = forward_op(q, k, v, *flatten(lengths, options, extras))
     if out is None:
         return result, lse
     check_like("out", out, result.shape, result.dtype, result.device)
     return out.copy_(result), lse
 
 
-def flatten(lengths: Lengths, options: Options) -> tuple[Any, ...]:
+def flatten(lengths: Lengths, options: Options, extras: Extras | None = None) -> tuple[Any, ...]:
     """The operators' trailing arguments: a schema has no place for a tuple or a dataclass."""
     check_options(options)
-    scale, causal, (left, right), deterministic, tiling = options
+    scale, causal, (left, right), deterministic, tiling, precision = options
     numbers = None if tiling is None else [int(getattr(tiling, field.name)) for field in fields(tiling)]
-    return *lengths, scale, bool(causal), left, right, bool(deterministic), numbers
+    tensors = *lengths, *(Extras() if extras is None else extras)
+    return (
+        *tensors,
+        scale,
+        bool(causal),
+        left,
+        right,
+        bool(deterministic),
+        numbers,
+        _spell(to_recipe(precision)),
+    )
 
 
-def _unflatten(flat: tuple[Any, ...]) -> tuple[Lengths, Options]:
-    *lengths, scale, causal, left, right, deterministic, numbers = flat
+def _unflatten(flat: tuple[Any, ...]) -> tuple[Lengths, Options, Extras | None]:
+    *tensors, scale, causal, left, right, deterministic, numbers, words = flat
     tiling = None if numbers is None else Tiling(*(t(n) for t, n in zip(_TILING_TYPES, numbers, strict=True)))
-    return Lengths(*lengths), Options(scale, causal, (left, right), deterministic, tiling)
+    options = Options(scale, causal, (left, right), deterministic, tiling, _read(words))
+    count = len(Lengths._fields)
+    return Lengths(*tensors[:count]), options, to_extras(*tensors[count:])
+
+
+def _spell(recipe: Recipe | None) -> str | None:
+    return None if recipe is None else f"{recipe.format} {recipe.scales} {recipe.rotate} {recipe.centre}"
+
+
+def _read(words: Any) -> Recipe | None:
+    if words is None:
+        return None
+    format, scales, rotate, centre = words.split()
+    return Recipe(format, scales, rotate == "True", centre == "True")
 
 
 @torch.library.custom_op("flash3::forward", mutates_args=(), schema=_FORWARD)
 def forward_op(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[Tensor, Tensor | None]:
-    return dispatch.forward(q, k, v, *_unflatten(flat), None, True)
+    lengths, options, extras = _unflatten(flat)
+    return dispatch.forward(q, k, v, lengths, options, None, True, extras)
 
 
 @torch.library.custom_op("flash3::backward", mutates_args=(), schema=_BACKWARD)
 def backward_op(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None, *flat: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return dispatch.backward(dout, q, k, v, out, lse, dlse, *_unflatten(flat))
+    lengths, options, _ = _unflatten(flat)
+    return dispatch.backward(dout, q, k, v, out, lse, dlse, lengths, options)
 
 
 @forward_op.register_fake
 def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[Tensor, Tensor]:
     *batch, rows, heads, _ = q.shape
-    out = q.new_empty((*batch, rows, heads, v.shape[-1]))
+    out = q.new_empty((*batch, rows, heads, v.shape[-1]), dtype=out_dtype(q.dtype))
     return out, q.new_empty((*batch, heads, rows), dtype=lse_dtype(q.dtype))
 
 
@@ -72,17 +108,17 @@ def _backward_shapes(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     q, k, v, *flat = inputs
-    count = len(Lengths._fields)
+    count = len(_OPTIONAL)
     ctx.save_for_backward(q, k, v, *output, *flat[:count])
     ctx.options = flat[count:]
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    q, k, v, out, lse, *lengths = ctx.saved_tensors
+    q, k, v, out, lse, *optional = ctx.saved_tensors
     if dout is None:
         dout = torch.zeros_like(out)
-    flat = (*lengths, *ctx.options)
+    flat = (*optional, *ctx.options)
     return *backward_op(dout, q, k, v, out, lse, dlse, *flat), *(None for _ in flat)
 
 

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from flash3.kernels.config import Tiling
+from flash3.recipe import Recipe
+
+E4M3 = torch.float8_e4m3fn
 
 
 class Lengths(NamedTuple):
@@ -23,12 +26,34 @@ class Lengths(NamedTuple):
     seqused_k: Tensor | None = None
 
 
+class Descales(NamedTuple):
+    """What e4m3 inputs are multiplied by: contiguous float32 (batch, heads_kv) on their device, or None."""
+
+    q: Tensor | None = None
+    k: Tensor | None = None
+    v: Tensor | None = None
+
+
+class RoundTrip(NamedTuple):
+    """The inputs as 8-bit attention sees them, in their own dtype and shapes. Unused rows may hold NaN."""
+
+    q: Tensor  # dequantised and rotated back
+    k: Tensor  # the same, and still centred
+    v: Tensor
+    centre: Tensor | None  # float32 (batch, heads_kv, dim); None without centring
+    shift: Tensor | None  # the original q . centre, float32 and laid out as the LSE
+
+
+def out_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if dtype == E4M3 else dtype
+
+
 @dataclass(frozen=True)
 class Problem:
     """The sizes and options of one call. It holds no tensor, so it can key a cache."""
 
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the inputs
     batch: int  # sequences
     rows_q: int  # Sq, or the total number of tokens if packed_q
     rows_k: int
@@ -43,6 +68,15 @@ class Problem:
     sliding: bool = False  # the call bounds the window's left side, whether or not that binds at this length
     deterministic: bool = False
     tiling: Tiling | None = None  # the user's override of the forward tiling
+    recipe: Recipe | None = None  # None for inputs that are not quantised, or are in e4m3 already
+
+    @property
+    def is_8bit(self) -> bool:
+        return self.recipe is not None or self.dtype == E4M3
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return out_dtype(self.dtype)
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -82,3 +116,26 @@ class Path(Protocol):
         lengths: Lengths,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns (dq, dk, dv), with P recomputed from `lse`, which may cover more keys than k holds."""
+
+
+class EightBitPath(Protocol):
+    """One way to compute an 8-bit Problem's forward pass, under the same terms as a Path."""
+
+    def describe(self) -> str:
+        """The tiling that would run, and why."""
+
+    def quantize(
+        self, q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, descales: Descales
+    ) -> tuple[Tensor, ...]:
+        """Operands for `attend`, in a form that is the path's own, from wide or e4m3 inputs.
+
+        They do not depend on the scale or the window, and share no memory with wide inputs.
+        """
+
+    def attend(
+        self, operands: tuple[Tensor, ...], lengths: Lengths, out: Tensor | None, need_lse: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """As `Path.forward`. The LSE is that of the uncentred scores."""
+
+    def round_trip(self, q: Tensor, k: Tensor, v: Tensor, lengths: Lengths) -> RoundTrip:
+        """Quantises by the problem's recipe, and undoes all but the rounding and the centring."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from flash3.portable.sequences import spans
 from flash3.problem import Lengths, Problem
 
 
@@ -30,11 +31,14 @@ class Mask:
         elif all(x is None for x in lengths):
             self.on_host = _key_ranges(problem, lengths, torch.device("cpu"))
 
-    def blocks(self, rows: slice, size: int) -> Iterator[tuple[slice, Tensor | None]]:
-        """Yields each block of keys that `rows` may see, with its hidden pairs, or None if it has none."""
+    def blocks(self, rows: slice, size: int, align: int = 1) -> Iterator[tuple[slice, Tensor | None]]:
+        """Yields each block of keys that `rows` may see, with its hidden pairs, or None if it has none.
+
+        The first block starts at a multiple of `align`.
+        """
         some, every = self._seen_by(rows)
         start, stop = (x[:, None, rows, None].repeat_interleave(self.group, 2) for x in self.ranges)
-        for first in some[::size]:
+        for first in range(some.start // align * align, some.stop, size):
             end = min(first + size, some.stop)
             if every.start <= first and end <= every.stop:
                 yield slice(first, end), None
@@ -59,8 +63,8 @@ def _key_ranges(problem: Problem, lengths: Lengths, device: torch.device) -> Key
         return KeyRanges(nothing, nothing)
     flat = problem.packed_q or problem.packed_k
     sequences = torch.arange(problem.batch if any(x is not None for x in lengths) else 1, device=device)
-    first_q, used_q = _spans(sequences * flat, problem.rows_q, lengths.cu_seqlens_q, lengths.seqused_q)
-    first_k, used_k = _spans(sequences * flat, problem.rows_k, lengths.cu_seqlens_k, lengths.seqused_k)
+    first_q, used_q = spans(sequences * flat, problem.rows_q, lengths.cu_seqlens_q, lengths.seqused_q)
+    first_k, used_k = spans(sequences * flat, problem.rows_k, lengths.cu_seqlens_k, lengths.seqused_k)
 
     row = torch.arange(problem.rows_q, device=device)[None]
     if problem.packed_q:
@@ -76,15 +80,3 @@ def _key_ranges(problem: Problem, lengths: Lengths, device: torch.device) -> Key
     stop = first_k + (used_k if right is None else used_k.minimum(diagonal + right + 1))
     stop = stop.where((row >= 0) & (row < used_q), 0)
     return KeyRanges(start.reshape(1, -1), stop.reshape(1, -1)) if flat else KeyRanges(start, stop)
-
-
-def _spans(
-    slots: Tensor, rows: int, cu_seqlens: Tensor | None, seqused: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Each sequence's first row and length, clamped to the tensor. A padded one starts at its slot."""
-    if cu_seqlens is None:
-        first, length = slots * rows, torch.full_like(slots, rows)
-    else:
-        bounds = cu_seqlens.long().clamp(0, rows)
-        first, length = bounds[:-1], bounds.diff()
-    return first, (length if seqused is None else length.minimum(seqused)).clamp(min=0)

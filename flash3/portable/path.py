@@ -31,14 +31,13 @@ class PortablePath:
         self, q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, out: Tensor | None, need_lse: bool
     ) -> tuple[Tensor, Tensor | None]:
         problem = self.problem
-        result = q.new_empty(problem.out_shape)
+        result = q.new_empty(problem.out_shape, dtype=problem.out_dtype)
         lse = q.new_empty((*problem.out_shape[:-1], 1), dtype=self.dtype)
         q, k, v, out_rows, lse_rows = map(self._batched, (q, k, v, result, lse))
         mask = Mask(problem, lengths, k.shape[1])
         with torch.autocast(problem.device.type, enabled=False):
             for rows in self._tiles(q):
-                blocks = (self._block(k, v, keys, hidden) for keys, hidden in mask.blocks(rows, self.side))
-                out_tile, lse_tile = attend(self._load(q, rows) * problem.scale, blocks, problem.dim_v)
+                out_tile, lse_tile = self._attend(self._load(q, rows) * problem.scale, k, v, mask, rows)
                 self._store(out_rows, rows, out_tile)
                 self._store(lse_rows, rows, lse_tile)
         result = result if out is None else out.copy_(result)
@@ -75,6 +74,10 @@ class PortablePath:
                     dv_rows[:, keys].add_(dv_part.transpose(1, 2))
                 self._store(dq_rows, rows, dq_tile * problem.scale)
         return dq, dk.to(problem.dtype), dv.to(problem.dtype)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, rows: slice) -> tuple[Tensor, Tensor]:
+        blocks = (self._block(k, v, *block) for block in mask.blocks(rows, self.side))
+        return attend(q, blocks, self.problem.dim_v)
 
     def _batched(self, x: Tensor) -> Tensor:
         """(entries, rows, heads, dim). If q or k is packed, all rows form one entry."""

@@ -1,7 +1,7 @@
 """The algorithm, for one tile of queries. Tensors here are (batch, heads_kv, rows, dim)."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -16,8 +16,13 @@ class Block(NamedTuple):
     hidden: Tensor | None
 
 
-def attend(q: Tensor, blocks: Iterable[Block], dim_v: int) -> tuple[Tensor, Tensor]:
-    """Online softmax of scaled queries over the blocks, normalised once at the end. Returns (out, lse)."""
+def attend(
+    q: Tensor, blocks: Iterable[Block], dim_v: int, rounded: Callable[[Tensor], Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """Online softmax of scaled queries over the blocks, normalised once at the end. Returns (out, lse).
+
+    `rounded` changes the weights that multiply v, and not those that are summed.
+    """
     out = q.new_zeros((*q.shape[:-1], dim_v))
     row_sum = q.new_zeros((*q.shape[:-1], 1))
     row_max = torch.full_like(row_sum, torch.finfo(q.dtype).min)  # finite, so that no -inf meets -inf
@@ -29,7 +34,7 @@ def attend(q: Tensor, blocks: Iterable[Block], dim_v: int) -> tuple[Tensor, Tens
         rescale = (row_max - new_max).exp_()
         p = s.sub_(new_max).exp_()
         row_sum.mul_(rescale).add_(p.sum(-1, keepdim=True))
-        out.mul_(rescale).add_(_product(p, v, hidden))
+        out.mul_(rescale).add_(_product(rounded(p) if rounded else p, v, hidden))
         row_max = new_max
     return out.div_(row_sum.masked_fill(row_sum == 0, 1)), row_max + row_sum.log()
 
