@@ -9,6 +9,7 @@ import typer
 import flash3
 from flash3.demo import demo, show
 from flash3.dispatch import is_hopper
+from flash3.profiling.accuracy import accuracy
 from flash3.profiling.bench import bench
 
 app = typer.Typer(
@@ -31,5 +32,5 @@ def info() -> None:
     show(facts)
 
 
-for command in (demo, info, bench):
+for command in (demo, info, bench, accuracy):
     app.command()(command)

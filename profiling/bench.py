@@ -41,7 +41,7 @@ class Plan:
 def bench(
     cases: Annotated[
         list[str] | None,
-        Argument(help="Groups (long, short, model, varlen), case names or patterns. Default: all."),
+        Argument(help="Groups (long, short, model, varlen, 8bit), case names or patterns. Default: all."),
     ] = None,
     passes: Annotated[Passes, Option("--pass", help="Which pass to time.")] = Passes.FORWARD,
     peers: Annotated[str, Option(help="Comma-separated, such as fa4,cudnn or default,flex.")] = "default",
@@ -74,7 +74,7 @@ def bench(
         chosen = [replace(case, dtype=torch.float16) if fp16 else case for case in chosen]
         jobs = [(case, way) for way in directions for case in chosen if way in case.directions]
         if chosen and not jobs:
-            raise ValueError("a deterministic case is timed only with --pass backward")
+            raise ValueError("deterministic cases need --pass backward, and 8bit cases --pass forward")
         names = lineup(*filter(None, peers.split(",")))
         saved = reduce(Report.merge, map(Report.load, load)) if load else None
     except ValueError as error:
@@ -83,7 +83,7 @@ def bench(
         path.parent.mkdir(parents=True, exist_ok=True)
     report = saved or _measure(Plan(jobs, names, warm, host, directions if first_call else []), json)
     _publish(report, json, tables, plot)
-    if any("flash3" not in result.times for result in report.results):
+    if any(result.failed for result in report.results):
         raise typer.Exit(1)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from flash3.profiling.workloads import Case, Direction, Inputs
 
 TOLERANCE = 0.03  # several times BF16's rounding, and well below what one wrong row in a block costs
+TOLERANCE_8BIT = 0.15  # e4m3 costs about 5.5% on normal inputs
 BLOCK = 64  # rows that share an error figure
 CHUNK = 1024  # queries whose scores the reference holds at a time
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from flash3.profiling.check import TOLERANCE, Output, Reference
-from flash3.profiling.peers import CONTENDERS, Attend, UnsupportedError
+from flash3.profiling.check import TOLERANCE, TOLERANCE_8BIT, Output, Reference
+from flash3.profiling.peers import CONTENDERS, Attend, UnsupportedError, entrants
 from flash3.profiling.results import Result, Run
 from flash3.profiling.timing import time_interleaved, with_peak_memory
 from flash3.profiling.workloads import Case, Direction, Inputs
@@ -25,12 +25,11 @@ def contest(case: Case, direction: Direction, names: Sequence[str]) -> Result:
     reference = Reference(case, inputs, direction)
     calls: dict[str, Callable[[], Output]] = {}
     runs: dict[str, Run] = {}
-    for name in names:
-        if direction == Direction.BACKWARD and not CONTENDERS[name].backward:
-            continue
+    for name in entrants(names, case, direction):
+        tolerance = TOLERANCE_8BIT if CONTENDERS[name].eight_bit_of else TOLERANCE
         try:
             call = bind(CONTENDERS[name].build(case, inputs), case, inputs, direction)
-            runs[name] = _audit(call, case, reference)
+            runs[name] = _audit(call, case, reference, tolerance)
             if not runs[name].wrong:
                 calls[name] = call
         except Exception as error:  # each peer refuses in its own way
@@ -62,7 +61,13 @@ def warm_caches(jobs: Sequence[Job], names: Sequence[str], workers: int) -> Iter
     Failures are left for `contest` to meet and report.
     """
     # In lineup order, so that no worker compiles flash3 after a peer has had the chance to patch the DSL.
-    tasks = [(name, *job) for name in names if CONTENDERS[name].disk_cache for job in jobs]
+    tasks = [
+        (form, *job)
+        for name in names
+        for job in jobs
+        for form in entrants([name], *job)
+        if CONTENDERS[form].disk_cache
+    ]
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         futures = [pool.submit(_run_once, *task) for task in tasks]
         for done, _ in enumerate(as_completed(futures), start=1):
@@ -75,7 +80,7 @@ def _run_once(name: str, case: Case, direction: Direction) -> None:
     torch.cuda.empty_cache()
 
 
-def _audit(call: Callable[[], Output], case: Case, reference: Reference) -> Run:
+def _audit(call: Callable[[], Output], case: Case, reference: Reference, tolerance: float) -> Run:
     """Judges the second call, because the timed ones also run on whatever state an earlier call left."""
     first = call()
     _poison(first)
@@ -83,7 +88,7 @@ def _audit(call: Callable[[], Output], case: Case, reference: Reference) -> Run:
     error = reference.error(output)
     if error == math.inf:
         return Run(wrong=True, note="wrong: misshapen or not finite")
-    if error > TOLERANCE:
+    if error > tolerance:
         return Run(error=error, wrong=True, note=f"wrong: off by {error:.1%}")
     if case.deterministic and not all(map(torch.equal, first, output)):
         return Run(error=error, wrong=True, note="wrong: two calls differ")

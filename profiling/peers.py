@@ -5,7 +5,7 @@ Whatever a model would build once and reuse (masks, lengths) is built outside th
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flash3
-from flash3.profiling.workloads import Case, Inputs
+from flash3.problem import E4M3
+from flash3.profiling.workloads import Case, Direction, Inputs
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # (q, k, v) to out, all laid out as Inputs
 
@@ -35,6 +36,7 @@ class Contender:
     backward: bool = True
     default: bool = True  # else it runs only when named
     disk_cache: bool = False  # it compiles on first use, and other processes can reuse the result
+    eight_bit_of: str | None = None  # it computes in 8 bits, and joins that contender on 8-bit cases
 
     @property
     def installed(self) -> bool:
@@ -60,6 +62,20 @@ def _flash_api(module: Any, case: Case, inputs: Inputs, **options: Any) -> Calla
 def ours(case: Case, inputs: Inputs, **options: Any) -> Attend:
     """flash3's public call; `options` may name a tiling."""
     return _flash_api(flash3, case, inputs, **options)
+
+
+def ours_quantized(case: Case, inputs: Inputs, precision: str) -> Attend:
+    """On operands that are quantised outside the timed call."""
+    operands: Any = flash3.quantize(*inputs[:3], precision, cu_seqlens_q=inputs.cu_seqlens)
+    attend = ours(case, inputs)
+    return lambda q, k, v: attend(*operands)
+
+
+def in_e4m3(case: Case, inputs: Inputs, build: Callable[[Case, Inputs], Attend]) -> Attend:
+    """On inputs that are cast outside the timed call. Being standard normal, they need no descales."""
+    operands = [tensor.to(E4M3) for tensor in inputs[:3]]
+    attend = build(case, inputs)
+    return lambda q, k, v: attend(*operands)
 
 
 def standard(case: Case, inputs: Inputs) -> Attend:
@@ -171,12 +187,21 @@ def _block_mask(case: Case, device: torch.device) -> Any:
     return torch.compile(create_block_mask)(keep, None, None, rows, rows, device)
 
 
+_eight_bit = partial(Contender, backward=False, default=False)
+_ours_eight_bit = partial(_eight_bit, disk_cache=True, eight_bit_of="flash3")
+
 CONTENDERS = {
     "flash3": Contender(ours, disk_cache=True),
+    "flash3-fp8": _ours_eight_bit(partial(ours_quantized, precision="fp8")),
+    "flash3-int8": _ours_eight_bit(partial(ours_quantized, precision="int8")),
+    "flash3-e4m3": _ours_eight_bit(partial(in_e4m3, build=ours)),
+    "flash3-fp8+q": _ours_eight_bit(partial(ours, precision="fp8")),
+    "flash3-int8+q": _ours_eight_bit(partial(ours, precision="int8")),
     "standard": Contender(standard),
     "fa2": Contender(fa2),
     "cudnn": Contender(cudnn),
     "fa3": Contender(fa3, "fa3_fwd_interface", backward=False),
+    "fa3-fp8": _eight_bit(partial(in_e4m3, build=fa3), "fa3_fwd_interface", eight_bit_of="fa3"),
     "fa3-full": Contender(fa3_full, "flash_attn_interface"),
     "fa4": Contender(fa4, "flash_attn.cute", disk_cache=True),
     "flex": Contender(flex, default=False),
@@ -198,3 +223,14 @@ def lineup(*peers: str) -> list[str]:
         else:
             names.append(peer)
     return list(dict.fromkeys(names))
+
+
+def entrants(names: Sequence[str], case: Case, direction: Direction) -> list[str]:
+    """Those of a lineup that have this pass. On an 8-bit case, each is followed by its 8-bit forms."""
+    chosen = []
+    for name in names:
+        chosen.append(name)
+        if case.eight_bit:
+            chosen += [form for form, each in CONTENDERS.items() if each.eight_bit_of == name]
+    forward = direction == Direction.FORWARD
+    return [name for name in dict.fromkeys(chosen) if forward or CONTENDERS[name].backward]

@@ -1,4 +1,4 @@
-"""A Report as a bar chart: one panel for each group and direction."""
+"""Bar charts: a Report, with a panel for each group and direction, and the errors of the 8-bit recipes."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,10 +7,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from flash3.profiling.errors import Error, gains
 from flash3.profiling.results import Report, Result, score
 
 COLOURS = {
     "flash3": "#d62728",
+    "flash3-fp8": "#f08a24",
+    "flash3-int8": "#a3165f",
+    "flash3-e4m3": "#d9b310",
+    "flash3-fp8+q": "#f8c794",
+    "flash3-int8+q": "#e3a1c4",
+    "fa3-fp8": "#17a2b8",
     "fa3": "#1f5fa8",
     "fa3-full": "#17365d",
     "fa4": "#6baed6",
@@ -33,8 +40,24 @@ def plot(report: Report, path: Path) -> None:
         axes.set_title(f"{direction.capitalize()}, {group}{verdict}", loc="left", fontsize=11)
         _bars(axes, results)
     legend = [Patch(color=COLOURS[name], label=name) for name in _timed(report.results)]
-    figure.legend(handles=legend, loc="outside upper center", ncols=len(COLOURS), frameon=False)
+    figure.legend(handles=legend, loc="outside upper center", ncols=8, frameon=False)
     figure.supxlabel(report.machine, fontsize=9, color="dimgray")
+    figure.savefig(path, dpi=120)
+
+
+def plot_errors(title: str, errors: dict[str, Error], path: Path) -> None:
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    axes = figure.subplots()
+    colours = [COLOURS.get(f"flash3-{name.split()[0]}", "#8c8c8c") for name in errors]
+    bars = axes.barh(list(errors), [error.rmse for error in errors.values()], color=colours)
+    gain = gains(errors)
+    labels = [f"{error.relative:.2%}, {gain[name]:.1f}x" for name, error in errors.items()]
+    axes.bar_label(bars, labels, padding=4, fontsize=9)
+    axes.invert_yaxis()
+    axes.margins(x=0.15)
+    axes.set_xlabel("RMSE against float64. Labels: relative error, and per-head FP8's RMSE over this one")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(title, fontsize=10)
     figure.savefig(path, dpi=120)
 
 
@@ -52,7 +75,7 @@ def _bars(axes: Axes, results: Sequence[Result]) -> None:
         axes.bar(places, heights, width, color=[COLOURS[name] for name in names])
         if result.ratio:
             axes.text(centre, max(heights), f"{result.ratio:.2f}x", ha="center", va="bottom", fontsize=9)
-    labels = [result.case.replace("-causal", "\ncausal") for result in results]
+    labels = [result.case.removeprefix("8bit-").replace("-causal", "\ncausal") for result in results]
     axes.set_xticks(range(len(results)), labels, fontsize=8.5)
     axes.set_xlim(-0.55, max(len(results), 6) - 0.45)
     axes.set_ylabel("TFLOP/s")

@@ -1,6 +1,8 @@
 """A Report as tables, for the terminal and for Markdown."""
 
+import re
 from collections.abc import Iterator, Sequence
+from statistics import geometric_mean
 from typing import NamedTuple
 
 from rich import box
@@ -8,7 +10,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from flash3.profiling.results import Report, Result, Run, score
+from flash3.profiling.results import Report, Result, Run, is_ours, score
+from flash3.profiling.workloads import EIGHT_BIT
+
+FP8_PEER = "fa3-fp8"
 
 
 class Sheet(NamedTuple):
@@ -23,6 +28,8 @@ class Sheet(NamedTuple):
 def sheets(report: Report) -> Iterator[Sheet]:
     for (direction, group), results in report.sections().items():
         yield _cases(f"{direction.capitalize()}, {group}", results)
+        if group == EIGHT_BIT:
+            yield from _eight_bit_ratios(results)
     if report.host_us:
         rows = [[name, f"{us:.1f}"] for name, us in report.host_us.items()]
         yield Sheet("Host time of a small eager call", ["Contender", "µs"], rows)
@@ -36,17 +43,21 @@ def sheets(report: Report) -> Iterator[Sheet]:
 def show(report: Report, console: Console) -> None:
     console.print(report.machine, highlight=False)
     for sheet in sheets(report):
-        numbers = (Column(name, justify="right", overflow="fold") for name in sheet.header[1:])
-        label = Column(sheet.header[0], overflow="fold")
-        table = Table(label, *numbers, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
-        for row in sheet.rows:
-            table.add_row(*(Text(cell, "bold red" if cell == "wrong" else "") for cell in row))
-        console.print(
-            Text(f"\n{sheet.title}", "bold"),
-            table,
-            *(Text(f" {note}", "dim") for note in sheet.notes),
-            sep="\n",
-        )
+        show_sheet(sheet, console)
+
+
+def show_sheet(sheet: Sheet, console: Console) -> None:
+    numbers = (Column(name, justify="right", overflow="fold") for name in sheet.header[1:])
+    label = Column(sheet.header[0], overflow="fold")
+    table = Table(label, *numbers, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for row in sheet.rows:
+        table.add_row(*(Text(cell, "bold red" if cell == "wrong" else "") for cell in row))
+    console.print(
+        Text(f"\n{sheet.title}", "bold"),
+        table,
+        *(Text(f" {note}", "dim") for note in sheet.notes),
+        sep="\n",
+    )
 
 
 def markdown(report: Report) -> str:
@@ -86,6 +97,30 @@ def _cases(title: str, results: Sequence[Result]) -> Sheet:
     return Sheet(title, header, rows, sorted(set(notes)))
 
 
+def _eight_bit_ratios(results: Sequence[Result]) -> Iterator[Sheet]:
+    names = dict.fromkeys(name for result in results for name in result.times)
+    forms, peers = [name for name in names if is_ours(name)], {name for name in names if not is_ours(name)}
+    sets = {result.case: [result] for result in results}
+    for result in results:
+        sets.setdefault("Geometric mean, " + re.sub(r".*, (D[\d/]+).*", r"\1", result.shape), []).append(
+            result
+        )
+    sets["Geometric mean"] = list(results)
+    for title, rivals in ((FP8_PEER, peers & {FP8_PEER}), ("The fastest 16-bit peer", peers - {FP8_PEER})):
+        if rivals:
+            rows = [[label, *(_ratio(each, form, rivals) for form in forms)] for label, each in sets.items()]
+            yield Sheet(f"{title}'s time over that of each form of flash3", ["Case", *forms], rows)
+
+
+def _ratio(results: Sequence[Result], name: str, rivals: set[str]) -> str:
+    ratios = [
+        min(times[rival] for rival in rivals & times.keys()) / times[name]
+        for times in (result.times for result in results)
+        if name in times and rivals & times.keys()
+    ]
+    return f"{geometric_mean(ratios):.2f}" if len(ratios) == len(results) else "-"
+
+
 def _time(run: Run | None) -> str:
     if run is None or run.us is None:
         return "wrong" if run and run.wrong else "-"
@@ -93,13 +128,13 @@ def _time(run: Run | None) -> str:
 
 
 def _standing(result: Result) -> list[str]:
-    us, peer = result.times.get("flash3"), result.fastest_peer
+    us, peer = result.times.get(result.subject), result.fastest_peer
     return [
         f"{result.ratio:.2f}" if result.ratio else "-",
         peer or "-",
-        f"{result.tflops('flash3'):.0f}" if us else "-",
+        f"{result.tflops(result.subject):.0f}" if us else "-",
         f"{result.floor_us / us:.0%}" if us else "-",
-        f"{result.runs['flash3'].peak_bytes / 2**20:.0f}" if us else "-",
+        f"{result.runs[result.subject].peak_bytes / 2**20:.0f}" if us else "-",
         f"{result.runs[peer].peak_bytes / 2**20:.0f}" if peer else "-",
     ]
 

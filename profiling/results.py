@@ -7,6 +7,12 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
+from flash3.profiling.workloads import EIGHT_BIT
+
+
+def is_ours(name: str) -> bool:
+    return name.startswith("flash3")
+
 
 @dataclass(frozen=True)
 class Run:
@@ -36,16 +42,25 @@ class Result:
         return {name: run.us for name, run in self.runs.items() if run.us is not None}
 
     @property
+    def subject(self) -> str:
+        """The form of flash3 that the ratio is about."""
+        return "flash3-fp8" if self.group == EIGHT_BIT else "flash3"
+
+    @property
+    def failed(self) -> bool:
+        return any(is_ours(name) and run.us is None for name, run in self.runs.items())
+
+    @property
     def fastest_peer(self) -> str | None:
-        peers = [name for name in self.times if name != "flash3"]
+        peers = [name for name in self.times if not is_ours(name)]
         return min(peers, key=self.times.__getitem__, default=None)
 
     @property
     def ratio(self) -> float | None:
         """The fastest peer's time over flash3's."""
-        if self.fastest_peer is None or "flash3" not in self.times:
+        if self.fastest_peer is None or self.subject not in self.times:
             return None
-        return self.times[self.fastest_peer] / self.times["flash3"]
+        return self.times[self.fastest_peer] / self.times[self.subject]
 
     def tflops(self, name: str) -> float:
         return self.flops / self.times[name] / 1e6

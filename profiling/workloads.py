@@ -12,9 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# What an H100 SXM sustains on a large 16-bit GEMM and on a large copy.
+# What an H100 SXM sustains on a large GEMM, in 16 and in 8 bits, and on a large copy.
 PEAK_FLOPS = 810e12
+PEAK_FLOPS_8BIT = 1320e12
 PEAK_BANDWIDTH = 3.0e12
+
+EIGHT_BIT = "8bit"  # the group in which the 8-bit contenders join the others
 
 
 class Direction(StrEnum):
@@ -50,8 +53,14 @@ class Case:
     dtype: torch.dtype = torch.bfloat16
 
     @property
+    def eight_bit(self) -> bool:
+        return self.group == EIGHT_BIT
+
+    @property
     def directions(self) -> tuple[Direction, ...]:
-        """Determinism changes only the backward pass."""
+        """Determinism changes only the backward pass, and 8 bits only the forward."""
+        if self.eight_bit:
+            return (Direction.FORWARD,)
         return (Direction.BACKWARD,) if self.deterministic else tuple(Direction)
 
     @property
@@ -87,6 +96,7 @@ class Case:
             f"window {self.window}" if self.windowed else "",
             "deterministic" if self.deterministic else "",
             "fp16" if self.dtype == torch.float16 else "",
+            "8-bit" if self.eight_bit else "",
         ]
         return ", ".join(filter(None, parts))
 
@@ -107,11 +117,15 @@ class Case:
 
     def traffic(self, direction: Direction) -> int:
         """Bytes of q, k, v and out, each moved once; backward moves their four gradients too."""
+        if self.eight_bit:  # out is in 16 bits
+            rows = self.heads * (self.dim + 2 * self.dim_v) + self.heads_kv * (self.dim + self.dim_v)
+            return sum(self.lengths) * rows
         elements = sum(self.lengths) * (self.heads + self.heads_kv) * (self.dim + self.dim_v)
         return elements * self.dtype.itemsize * (1 if direction == Direction.FORWARD else 2)
 
     def floor_us(self, direction: Direction) -> float:
-        return 1e6 * max(self.flops(direction) / PEAK_FLOPS, self.traffic(direction) / PEAK_BANDWIDTH)
+        peak = PEAK_FLOPS_8BIT if self.eight_bit else PEAK_FLOPS
+        return 1e6 * max(self.flops(direction) / peak, self.traffic(direction) / PEAK_BANDWIDTH)
 
     def inputs(self, device: str = "cuda") -> Inputs:
         """Standard normal tensors, the same on every call."""
@@ -140,11 +154,11 @@ def lognormal_lengths(seed: int, median: int, sigma: float, cap: int, total: int
     return tuple(lengths)
 
 
-def _sweep(group: str, lengths: Sequence[int]) -> list[Case]:
+def _sweep(group: str, lengths: Sequence[int], prefix: str = "") -> list[Case]:
     """The paper's grid: 16k tokens a batch and a hidden size of 2048."""
     cases = []
     for dim, causal, length in product((64, 128, 256), (False, True), lengths):
-        name = f"d{dim}-s{length}" + ("-causal" if causal else "")
+        name = f"{prefix}d{dim}-s{length}" + ("-causal" if causal else "")
         heads = 2048 // dim
         cases.append(Case(name, group, (length,) * (16384 // length), heads, heads, dim, dim, causal))
     return cases
@@ -171,6 +185,7 @@ CASES = {
         Case("documents", "varlen", _DOCUMENTS, 32, 8, 128, 128, causal=True, ragged=True),
         Case("chat", "varlen", _CHAT, 32, 8, 128, 128, causal=True, ragged=True),
         Case("sentences", "varlen", _SENTENCES, 12, 12, 64, 64, ragged=True),
+        *_sweep(EIGHT_BIT, (4096, 16384), prefix="8bit-"),
     )
 }
 

@@ -1,20 +1,24 @@
 """The benchmark's arithmetic, checks and reports. A simulated clock stands in for the GPU's."""
 
 import math
+import sys
 from dataclasses import replace
 from functools import partialmethod
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
 import typer
 from typer.testing import CliRunner
 
+import flash3
 from flash3.profiling import peers, timing
 from flash3.profiling.bench import bench
-from flash3.profiling.check import TOLERANCE, check
+from flash3.profiling.check import TOLERANCE, TOLERANCE_8BIT, check
 from flash3.profiling.contest import bind, contest
-from flash3.profiling.peers import CONTENDERS, Contender, lineup
+from flash3.profiling.peers import CONTENDERS, Contender, entrants, lineup
+from flash3.profiling.report import markdown
 from flash3.profiling.results import Report, Result, Run, score
 from flash3.profiling.workloads import CASES, Case, Direction, parse_shape, select
 
@@ -55,8 +59,8 @@ def simulated_gpu(monkeypatch):
 
 
 def test_groups_have_their_cases():
-    sizes = {group: len(select(group)) for group in ("long", "short", "model", "varlen")}
-    assert sizes == {"long": 12, "short": 12, "model": 8, "varlen": 3}
+    sizes = {group: len(select(group)) for group in ("long", "short", "model", "varlen", "8bit")}
+    assert sizes == {"long": 12, "short": 12, "model": 8, "varlen": 3, "8bit": 12}
     ragged = [(len(case.lengths), sum(case.lengths)) for case in select("varlen")]
     assert ragged == [(28, 32768), (157, 32768), (1318, 65536)]
 
@@ -77,6 +81,7 @@ def test_floor_is_the_slower_of_arithmetic_and_memory():
     assert CASES["d128-s16384"].floor_us(BACKWARD) == pytest.approx(10 * 16384**2 * 2048 / 810e6)
     assert CASES["d64-s512-causal"].floor_us(FORWARD) == pytest.approx(4 * 16384 * 2048 * 2 / 3e6)
     assert CASES["d64-s512-causal"].floor_us(BACKWARD) == pytest.approx(8 * 16384 * 2048 * 2 / 3e6)
+    assert CASES["8bit-d128-s16384"].floor_us(FORWARD) == pytest.approx(4 * 16384**2 * 2048 / 1320e6)
 
 
 def test_shape_with_grouped_heads_and_unequal_dims():
@@ -218,6 +223,46 @@ def test_a_wrong_flash3_fails_the_command(simulated_gpu, monkeypatch):
     assert "flash3: wrong" in outcome.output
 
 
+@small_cases
+def test_every_8bit_form_passes_its_check(simulated_gpu, monkeypatch, case):
+    functions = {name: getattr(flash3, name) for name in ("flash_attn_func", "flash_attn_varlen_func")}
+    monkeypatch.setitem(sys.modules, "fa3_fwd_interface", SimpleNamespace(**functions))
+    found = contest(replace(case, group="8bit"), FORWARD, ["flash3", "fa3"])
+    assert not found.failed
+    assert len(found.times) == (6 if case.windowed else 8)
+    for name in found.times.keys() - {"flash3", "fa3"}:
+        assert TOLERANCE / 2 < found.runs[name].error < TOLERANCE_8BIT / 2
+
+
+def test_8bit_forms_join_other_cases_only_when_named():
+    assert entrants(["flash3", "fa3"], DENSE, FORWARD) == ["flash3", "fa3"]
+    assert entrants(lineup("flash3-int8"), DENSE, FORWARD) == ["flash3", "flash3-int8"]
+    assert entrants(lineup("flash3-int8"), DENSE, BACKWARD) == ["flash3"]
+
+
+def test_the_8bit_group_from_the_command_line(simulated_gpu, monkeypatch, tmp_path):
+    monkeypatch.setitem(CASES, "tiny", replace(DENSE, name="tiny", group="8bit"))
+    arguments = ("tiny", "--pass", "both", "--peers", "standard", "--plot", tmp_path / "bars.png")
+    outcome = run_bench(*arguments)
+    assert outcome.exit_code == 0, outcome.output
+    assert "Geometric mean, D32" in outcome.output
+    wrong = replace(CONTENDERS["flash3-int8"], build=lambda case, inputs: lambda q, k, v: q)
+    monkeypatch.setitem(CONTENDERS, "flash3-int8", wrong)
+    assert run_bench(*arguments).exit_code == 1
+
+
+def test_8bit_ratios_are_given_against_each_kind_of_peer():
+    def timed(name, fp8):
+        times = {"flash3": 10, "flash3-fp8": fp8, "fa3-fp8": 200, "cudnn": 300, "fa4": 400}
+        return replace(result(name, **times), group="8bit", shape=CASES[name].shape)
+
+    results = [timed("8bit-d64-s4096", 50), timed("8bit-d64-s16384", 200), timed("8bit-d256-s4096", 100)]
+    _, to_fp8, to_16_bit = markdown(Report("H100", results)).split("time over that of")
+    assert "| Geometric mean, D64 | 20.00 | 2.00 |" in to_fp8
+    assert "| 8bit-d256-s4096 | 30.00 | 3.00 |" in to_16_bit
+    assert [each.ratio for each in results] == [4, 1, 2]
+
+
 def test_saved_runs_merge_into_tables_and_a_plot(tmp_path):
     Report("H100", [result("a", flash3=400, fa4=1), result("b", flash3=50, fa4=100)]).save(
         tmp_path / "1.json"
@@ -247,6 +292,7 @@ def test_runs_of_different_machines_do_not_merge():
         (["--shape", "2,128,8/3,64"], "do not divide"),
         (["long", "--causal"], "describe a --shape"),
         (["llama-8k-deterministic"], "--pass backward"),
+        (["8bit", "--pass", "backward"], "--pass forward"),
         (["--load", __file__], "was not written by"),
         (["long", "--load", __file__], "measures nothing"),
     ],
