@@ -1,4 +1,4 @@
-"""Trains a small byte-level GPT with flash3 and with two SDPA backends, from one seed, and compares them."""
+"""Trains a small byte-level GPT with flash3, in 16 and 8 bits, and with two SDPA backends, from one seed."""
 
 import gc
 import math
@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import combinations
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Annotated
@@ -29,6 +28,7 @@ ON_GPU = torch.cuda.is_available()
 HEAD_DIM = 64
 VOCABULARY = 256
 LEARNING_RATE = 1e-3
+PRECISIONS = ("fp8", "int8")
 UNTIMED_STEPS = 2  # these compile kernels and grow the allocator's pool
 
 
@@ -44,6 +44,7 @@ def attentions() -> dict[str, Attention]:
         "flash3": partial(flash_attn_func, causal=True),
         f"SDPA {name}": partial(sdpa, backend),
         "SDPA flash": partial(sdpa, SDPBackend.FLASH_ATTENTION),
+        **{f"flash3 {each}": partial(flash_attn_func, causal=True, precision=each) for each in PRECISIONS},
     }
 
 
@@ -135,23 +136,25 @@ def train(name: str, model: GPT, batches: Tensor) -> Run:
 
 
 def gaps(runs: dict[str, Run]) -> dict[str, Tensor]:
-    """The absolute difference in loss at every step, for each pair of runs."""
-    return {f"{a} vs {b}": (runs[a].losses - runs[b].losses).abs() for a, b in combinations(runs, 2)}
+    """The absolute difference in loss at every step, between the exact runs and from 8 bits to flash3."""
+    ours, first, second, *rounded = runs
+    pairs = [(ours, first), (ours, second), (first, second), *((name, ours) for name in rounded)]
+    return {f"{a} vs {b}": (runs[a].losses - runs[b].losses).abs() for a, b in pairs}
 
 
 def draw(runs: dict[str, Run], title: str, path: Path) -> None:
     figure = Figure(figsize=(12, 4.4), layout="constrained")
     curves, distances = figure.subplots(1, 2)
     # The curves coincide, so each is thinner than the one under it.
-    for (name, run), colour, width in zip(
-        runs.items(), ("#d62728", "#6baed6", "black"), (4, 2, 0.6), strict=True
-    ):
+    colours = ("#d62728", "#6baed6", "black", "#e6ab02", "#1b9e77")
+    for (name, run), colour, width in zip(runs.items(), colours, (6, 4, 2.4, 1.2, 0.5), strict=True):
         curves.plot(run.losses, color=colour, linewidth=width, label=f"{name}: {run}")
-    for (pair, gap), colour in zip(gaps(runs).items(), ("#d62728", "#f4a582", "dimgray"), strict=True):
+    colours = ("#d62728", "#f4a582", "dimgray", *colours[3:])
+    for (pair, gap), colour in zip(gaps(runs).items(), colours, strict=True):
         distances.plot(gap, color=colour, linewidth=1, label=f"{pair}: mean {gap.mean():.1e}")
     curves.set(xlabel="step", ylabel="training loss, nats a byte")
     distances.set(xlabel="step", ylabel="absolute difference in loss")
-    distances.margins(y=0.3)
+    distances.margins(y=0.5)
     distances.set_ylim(bottom=0)
     for axes in (curves, distances):
         axes.legend(frameon=False, fontsize=9, loc="upper right")
@@ -173,7 +176,7 @@ def main(
     seed: int = 0,
     plot: Annotated[Path, Option(dir_okay=False, help="Where the picture goes.")] = Path("training.png"),
 ) -> None:
-    """Train one GPT three times, changing only its attention, and plot the loss curves."""
+    """Train one GPT five times, changing only its attention, and plot the loss curves."""
     text = file.read_bytes() if file else "\n".join(topics.values()).encode()
     if len(text) <= context:
         raise typer.BadParameter(f"the text has {len(text)} bytes; --context {context} needs {context + 1}")

@@ -21,9 +21,10 @@ def test_gpt_learns_with_flash3_as_it_does_with_sdpa(tmp_path):
     assert done.returncode == 0, done.stderr
     losses = [float(loss) for loss in re.findall(r"last loss ([\d.]+)", done.stdout)]
     gaps = [float(gap) for gap in re.findall(r"(\S+) at most", done.stdout)]
-    assert len(losses) == len(gaps) == 3
+    assert len(losses) == len(gaps) == 5
     assert max(losses) < 5  # guessing costs ln 256 = 5.55
-    assert all(gap < 1e-4 for gap in gaps)
+    assert all(gap < 1e-4 for gap in gaps[:3])
+    assert all(0 < gap < 1e-2 for gap in gaps[3:])
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
