@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import platform
 import re
 import tempfile
 from collections.abc import Callable, Hashable
@@ -17,7 +18,11 @@ from cutlass import cute
 Launcher = Callable[..., None]
 
 OPTIONS = "--enable-tvm-ffi --gpu-arch sm_90a --divmod-semantics=python"
-TOOLCHAIN = f"DSL {cutlass.__version__}, {cutlass.CUDA_VERSION}, TVM-FFI {tvm_ffi.__version__}, {OPTIONS}"
+# The launcher is host code. By default it uses all that this CPU has, such as AVX-512, and crashes on others.
+HOST_CPU = "x86-64" if platform.machine() == "x86_64" else "generic"
+TOOLCHAIN = (
+    f"DSL {cutlass.__version__}, {cutlass.CUDA_VERSION}, TVM-FFI {tvm_ffi.__version__}, {OPTIONS}, {HOST_CPU}"
+)
 OLDEST_PTXAS = (13, 3)  # older ones can miscompile a pipelined WGMMA that reads registers, as P V does
 ENTRY = "launch"
 
@@ -34,7 +39,7 @@ def build(kernel: Kernel) -> bytes:
     compiled = cute.compile(kernel.launch, *(_example(p.annotation) for p in parameters), options=OPTIONS)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.o")
-        compiled.export_to_c(str(path), ENTRY)
+        compiled.export_to_c(str(path), ENTRY, host_cpu=HOST_CPU)
         code = path.read_bytes()
     check_ptxas(code)
     return code
