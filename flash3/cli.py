@@ -9,6 +9,8 @@ import typer
 import flash3
 from flash3.demo import demo, show
 from flash3.dispatch import is_hopper
+from flash3.hopper import store
+from flash3.hopper.precompile import precompile
 from flash3.profiling.bench import bench
 
 app = typer.Typer(
@@ -17,10 +19,11 @@ app = typer.Typer(
 
 
 def info() -> None:
-    """Show versions, devices, and the path that each device takes."""
+    """Show versions, the cache directory, devices, and the path that each device takes."""
     facts = {"flash3": flash3.__version__, "Python": platform.python_version(), "torch": torch.__version__}
     for name in ("nvidia-cutlass-dsl", "apache-tvm-ffi", "cuda-bindings"):
         facts[name] = next((found.version for found in distributions(name=name)), "not installed")
+    facts["cache"] = str(store.directory())
     facts["cpu"] = "portable path"
     for index in range(torch.cuda.device_count()):
         device, card = torch.device("cuda", index), torch.cuda.get_device_properties(index)
@@ -31,5 +34,5 @@ def info() -> None:
     show(facts)
 
 
-for command in (demo, info, bench):
+for command in (demo, info, bench, precompile):
     app.command()(command)

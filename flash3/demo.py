@@ -52,6 +52,7 @@ def demo(
 def show(facts: dict[str, str]) -> None:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
+    table.add_column(overflow="fold")
     for row in facts.items():
         table.add_row(*row)
     Console(markup=False).print(table)

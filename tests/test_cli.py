@@ -29,15 +29,22 @@ def test_demo_refuses_an_empty_sequence():
     assert invoke("demo", "--seqlen", "0").exit_code == 2
 
 
-def test_info_names_the_version_and_the_paths():
+def test_info_names_the_version_the_cache_and_the_paths(monkeypatch, tmp_path):
+    monkeypatch.setenv("FLASH3_CACHE_DIR", str(tmp_path))
     output = invoke("info").stdout
+    assert str(tmp_path) in output
     assert flash3.__version__ in output
     assert ("Hopper path" in output) == HOPPER
 
 
 @pytest.mark.large
-def test_help_lists_the_commands_and_loads_no_compiler(pytestconfig):
-    command = [sys.executable, "-X", "importtime", "-m", "flash3", "--help"]
+@pytest.mark.parametrize(
+    ("argument", "words"),
+    [("--help", ["demo", "info", "bench", "precompile"]), ("info", ["cache"])],
+    ids=["help", "info"],
+)
+def test_help_and_info_load_no_compiler(pytestconfig, argument, words):
+    command = [sys.executable, "-X", "importtime", "-m", "flash3", argument]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, check=True)
-    assert all(name in done.stdout for name in ("demo", "info", "bench"))
+    assert all(word in done.stdout for word in words)
     assert not re.search(r"\| +cutlass$", done.stderr, re.MULTILINE)
