@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 
+from flash3.kernels.quant.format import DEPTH, KEY_BLOCK
+
 ROWS = 64  # rows of a WGMMA, and so of one warpgroup's tile
 PANEL = 64  # columns of a 128-byte swizzled panel of shared memory
 STEP = 16  # depth of a WGMMA, in 16-bit values
 SHARED_BYTES = 227 * 1024  # the most that a CTA can have, on every Hopper card
 QUEUE_BYTES = 448
 BARRIER_BYTES = 16  # of one stage of a ring
+SCALE_BYTES = 16  # the two scales of a block of 8-bit keys, padded to the least that TMA copies
+CHUNK = 64  # columns of one 8-bit PV product
 SPARE_REGISTERS = 8  # the least that a consumer needs besides its matrices
 
 
@@ -39,6 +43,16 @@ class Variant:
     dtype: str  # "bf16" or "f16", as PTX spells them
     dim: int  # head dims, rounded up to 16: TMA fills the rest with zeros
     dim_v: int
+    format: str = ""  # "e4m3" or "int8" if Q and K have 8 bits. P and V are then e4m3, and `dim` is padded
+
+    @property
+    def qk_columns(self) -> int:
+        """Tiles count 16-bit columns, so 8-bit ones go two to a column."""
+        return self.dim // 2 if self.format else self.dim
+
+    def v_tile(self, keys: int) -> tuple[int, int]:
+        """Rows and columns. An 8-bit WGMMA cannot transpose, so its V is stored transposed."""
+        return (self.dim_v, keys // 2) if self.format else (keys, self.dim_v)
 
 
 @dataclass(frozen=True)
@@ -63,8 +77,9 @@ class Tiling:
         return _widths(self.block_keys, self.narrow_keys)
 
     def shared_bytes(self, variant: Variant) -> int:
-        kv = tile_bytes(self.block_keys, variant.dim) + tile_bytes(self.block_keys, variant.dim_v)
-        q = self.q_stages * tile_bytes(ROWS, variant.dim)
+        kv = tile_bytes(self.block_keys, variant.qk_columns) + tile_bytes(*variant.v_tile(self.block_keys))
+        kv += SCALE_BYTES if variant.format else 0
+        q = self.q_stages * tile_bytes(ROWS, variant.qk_columns)
         out = self.stage_output * tile_bytes(ROWS, variant.dim_v)
         barriers = 2 * self.stages + self.warpgroups * self.q_stages
         return self.stages * kv + self.warpgroups * (q + out) + barriers * BARRIER_BYTES + QUEUE_BYTES
@@ -81,15 +96,27 @@ class Tiling:
         for name, allowed in ranges.items():
             if not isinstance(value := getattr(self, name), int) or value not in allowed:
                 kind = f"a multiple of {allowed.step}" if allowed.step > 1 else "an integer"
-                raise ValueError(f"tiling.{name} must be {kind} from {allowed[0]} to {allowed[-1]}, got {value!r}")
-        matrices = variant.dim_v // 2 + self.block_keys * 3 // 4 + self.q_in_registers * variant.dim // 4
+                raise ValueError(
+                    f"tiling.{name} must be {kind} from {allowed[0]} to {allowed[-1]}, got {value!r}"
+                )
+        if variant.format and (
+            self.block_keys != KEY_BLOCK or self.narrow_keys % DEPTH or self.overlap or self.carry
+        ):
+            raise ValueError(
+                f"an 8-bit tiling needs block_keys={KEY_BLOCK}, narrow_keys a multiple of {DEPTH}, "
+                f"overlap=False and carry=False, got {self}"
+            )
+        s_and_p = self.block_keys // 2 + self.block_keys // (8 if variant.format else 4)
+        matrices = variant.dim_v // 2 + s_and_p + self.q_in_registers * variant.qk_columns // 4
         for resource, needed, limit in (
             ("bytes of shared memory", self.shared_bytes(variant), SHARED_BYTES),
             ("registers a thread", matrices + SPARE_REGISTERS, register_split(self.warpgroups)[0]),
         ):
             if needed > limit:
                 dims = f"{variant.dim}/{variant.dim_v}"
-                raise ValueError(f"{self} needs {needed} {resource} at head dims {dims}, and there are {limit}")
+                raise ValueError(
+                    f"{self} needs {needed} {resource} at head dims {dims}, and there are {limit}"
+                )
 
 
 @dataclass(frozen=True)

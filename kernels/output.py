@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cutlass import Constexpr, Int32, Int64, cute
 
-from flash3.kernels.hopper.dsl import jit, ptx, thread, vector, warp
+from flash3.kernels.hopper.dsl import jit, store_global, thread, warp
 from flash3.kernels.hopper.fragment import HALVES, transpose_quad
 from flash3.kernels.hopper.ring import sync_warpgroup
 from flash3.kernels.hopper.tile import Tile
@@ -25,12 +25,12 @@ class Direct:
         """A quad trades pieces until each thread has 16 adjacent bytes."""
         column = (thread() & 3) * 8
         for half in HALVES:
-            address = self.address + self.rows.offset(self.layout, box, half) + Int64(2 * column)
+            address = self.address + self.layout.offset(self.rows.at(box, half)) + Int64(2 * column)
             row = list(words[half::2])
             for i in range(0, len(row), 4):
                 chunk = transpose_quad((row[i : i + 4] * 2)[:4])
                 inside = self.rows.inside(box, half) & (column + 8 * i < self.layout.columns)
-                ptx(f"@$5 st.global.v4.b32 [$0], {vector(1, 4)};", address + 16 * i, *chunk, inside)
+                store_global(address + 16 * i, chunk, inside)
 
     def close(self) -> None:
         """Nothing is left in flight."""

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
 from flash3.kernels.config import ROWS
-from flash3.kernels.hopper.dsl import clamp, divide, global_array, jit, ptx, select, thread
+from flash3.kernels.hopper.dsl import clamp, divide, global_array, jit, load_global, ptx, select, thread
 from flash3.kernels.hopper.fragment import HALVES, own_row
 from flash3.kernels.hopper.tma import Box, Layout
 
@@ -55,6 +55,29 @@ class Sequences:
         return Span(start, end - start, used)
 
 
+class Slots(NamedTuple):
+    """Room for each sequence in whole blocks of some size, found with no prefix sum: a packed sequence
+    starts at the block of its first row, plus one for each sequence before it."""
+
+    count: Int32
+    sequence_stride: Int32  # 1 if packed
+
+    def first(self, sequence: Int32, start: Int32, size: int) -> Int32:
+        return divide(start, size)[0] + sequence * self.sequence_stride
+
+    @jit
+    def owner(self, slot: Int32, sequences: Sequences, size: Constexpr[int]) -> Int32:
+        """The last sequence that starts at or before the slot, or else the first."""
+        low, high = divide(slot, self.sequence_stride)[0], Int32(0)
+        if sequences.packed:
+            low, high = Int32(0), sequences.batch - 1
+        while low < high:
+            middle = (low + high + 1) >> 1
+            reached = self.first(middle, global_array(sequences.cu_seqlens, Int32)[middle], size) <= slot
+            low, high = select(reached, middle, low), select(reached, high, middle - 1)
+        return low
+
+
 class Packing(NamedTuple):
     """A warpgroup's 64 rows are `positions` tokens of `heads` query heads, heads varying fastest."""
 
@@ -72,14 +95,14 @@ class RowLayout(NamedTuple):
 
 @dataclass(frozen=True)
 class RowValues:
-    """A float32 for each row and head. With a null address it reads as 0 and takes no writes."""
+    """A float32 for each row and head. With a null address it reads as a default and takes no writes."""
 
     address: Int64
     layout: RowLayout
 
-    def read(self, box: Box, inside: Boolean) -> Float32:
-        code = "mov.b32 $0, 0; @$2 ld.global.f32 $0, [$1];"
-        return ptx(code, self._locate(box), inside & (self.address != 0), returns=[Float32])[0]
+    def read(self, box: Box, inside: Boolean, default: float = 0.0) -> Float32:
+        wanted = inside & (self.address != 0)
+        return ptx("@$2 ld.global.f32 $0, [$1];", self._locate(box), wanted, updates=[Float32(default)])[0]
 
     def write(self, box: Box, value: Float32, inside: Boolean) -> None:
         """The four threads of a quad pass the same value."""
@@ -114,6 +137,12 @@ class OwnRows:
     def inside(self, box: Box, half: int) -> Boolean:
         return self.positions[half] < cutlass.min(box.end - box.row, self.limit)
 
-    def offset(self, layout: Layout, box: Box, half: int) -> Int64:
-        batch, row, head, _ = map(Int64, self.at(box, half))
-        return layout.batch_stride * batch + layout.row_stride * row + layout.head_stride * head
+    def read(self, address: Int64, layout: Layout, box: Box, half: int, columns: int) -> list[Int32]:
+        """This thread's quarter of a 16-bit row: of every 32 columns, 8 adjacent ones. Zeros if outside."""
+        column, inside = (thread() & 3) * 8, self.inside(box, half)
+        address += layout.offset(self.at(box, half)) + Int64(2 * column)
+        loads = (
+            load_global(address + 2 * i, 4, inside & (column + i < layout.columns))
+            for i in range(0, columns, 32)
+        )
+        return [word for words in loads for word in words]

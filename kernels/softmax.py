@@ -20,12 +20,26 @@ HEADROOM = 8.0  # log2 of the largest weight; FP16 holds it with room to spare
 # score * scale - reference * scale is one FMA, but the second product is rounded. Past this size the
 # rounding would show in the weights, and the reference is subtracted first.
 FUSED_LIMIT = 4096.0
+TINY_SCALE = 2.0**-100  # leaves every weight at exactly 1, as a scale of 0 does, but keeps -inf
 ALWAYS = -(1 << 31)
 LOG2E = math.log2(math.e)
 
 
 def exp2(x: Float32) -> Float32:
     return cute.math.exp2(x, fastmath=True)
+
+
+def rounded_product(a: Float32, b: Float32) -> Float32:
+    """A product that is never fused into an FMA."""
+    return ptx("mul.rn.f32 $0, $1, $2;", a, b, returns=[Float32], pure=True)[0]
+
+
+def normalise(share: Float32, reference: Float32, used: Boolean) -> tuple[Float32, Float32]:
+    """A row's normaliser and log-sum-exp, from this thread's share of its weights."""
+    total = across_quad(share, operator.add)
+    seen = used & ~(total == 0.0)
+    lse = reference + cute.math.log2(total, fastmath=True) * (1 / LOG2E)
+    return select(seen, cute.arch.rcp_approx(total), 0.0), select(seen, lse, -math.inf)
 
 
 @dataclass(frozen=True)
@@ -77,12 +91,9 @@ class Softmax:
 
     def finish(self, half: int, used: Boolean) -> Float32:
         """Ends a row: leaves its normaliser in `rescale` and returns its log-sum-exp."""
-        total = across_quad(self.total[half], operator.add)
+        self.rescale[half], lse = normalise(self.total[half], self.reference[half] * self.natural_scale, used)
         self.total[half] = 0.0
-        seen = used & ~(total == 0.0)
-        self.rescale[half] = select(seen, cute.arch.rcp_approx(total), 0.0)
-        lse = self.reference[half] * self.natural_scale + cute.math.log2(total, fastmath=True) * (1 / LOG2E)
-        return select(seen, lse, -math.inf)
+        return lse
 
     def _alarmed(self, s: Accumulator, half: int) -> Boolean:
         # Floats compare with a positive float as their bits do, and Hopper has an integer maximum of
@@ -110,11 +121,7 @@ class Softmax:
             bound = reference + self.slack
             self.alarm[half] = select(fused & (bound > 0.0), bound.bitcast(Int32), ALWAYS)
         if cute.arch.vote_any_sync((excess[0] != 0.0) | (excess[1] != 0.0)):
-            self._subtract(s, excess)
-
-    def _subtract(self, s: Accumulator, amounts: cute.Tensor) -> None:
-        for half in HALVES:
-            s.set_row(half, [score - amounts[half] for score in s.row(half)])
+            s.subtract_from_rows(excess)
 
     def _exponentiate(self, s: Accumulator) -> None:
         for half in HALVES:
@@ -130,10 +137,7 @@ def _maximum(s: Accumulator, half: int) -> Float32:
 
 def subtract_lse(s: Accumulator, scale: Float32, lse: list[Float32]) -> None:
     """For an LSE past FUSED_LIMIT. The scaled score is rounded as it was for the LSE, so the two cancel."""
-    scaled = [
-        ptx("mul.rn.f32 $0, $1, $2;", score, scale, returns=[Float32], pure=True)[0] for score in s.values()
-    ]
-    s.assign([score - offset for score, offset in zip(scaled, lse, strict=True)])
+    s.assign([rounded_product(score, scale) - offset for score, offset in zip(s.values(), lse, strict=True)])
 
 
 def recompute(s: Accumulator, scale: Float32, offsets: list[Float32]) -> None:

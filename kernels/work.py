@@ -4,7 +4,7 @@ A CTA owns a tile of rows on one side of the score matrix and walks the other si
 and dQ passes own queries and walk keys; the dK and dV passes do the opposite, with the window mirrored.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import cutlass
@@ -59,6 +59,10 @@ class Work:
 
     def blocks(self, size: int) -> Int32:
         return ceil_div(self.end - self.begin, size)
+
+    def aligned(self, size: int) -> "Work":
+        """With the first block at a multiple of `size`, a power of two."""
+        return replace(self, begin=select(self.end > self.begin, self.begin & -size, self.begin))
 
     def rank_of(self, warpgroup: Int32 | int, count: int) -> Int32:
         rank = warpgroup - self.lead

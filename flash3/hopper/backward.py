@@ -1,16 +1,15 @@
 """Launches the kernels of the backward pass."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from flash3.hopper import cache, compiler, plan
-from flash3.hopper.operands import addresses, blank, launching, layout, row_layout, walkable
+from flash3.hopper.operands import addresses, blank, launching, layout, row_layout, trimmed, walkable
 from flash3.kernels.backward.bookends import Bookend
 from flash3.kernels.backward.kernel import Backward
-from flash3.kernels.backward.layout import Geometry, WorkspaceLayout
+from flash3.kernels.backward.layout import Geometry
 from flash3.kernels.backward.workspace import GROUP
 from flash3.kernels.config import Sweep, Variant
 from flash3.problem import Lengths, Problem
@@ -39,15 +38,8 @@ class BackwardPass:
 
         self.launches = [(cache.launcher(x), compiler.constant(cut(x))) for x in kernels_of(variant, sweeps)]
         self.parts = key_cut.packing[2]
-        groups = plan.ceil_div(problem.rows_q, GROUP)
-        self.workspace_layout = (
-            WorkspaceLayout(groups + problem.batch, 1)
-            if problem.packed_q
-            else WorkspaceLayout(groups * problem.batch, groups)
-        )
-        self.workspace_size = (
-            sweeps[0].shares_dq * problem.heads * self.workspace_layout.groups * GROUP * variant.dim
-        )
+        self.slots = plan.slots(problem.batch, problem.rows_q, problem.packed_q, GROUP)
+        self.workspace_size = sweeps[0].shares_dq * problem.heads * self.slots[0] * GROUP * variant.dim
         self.geometries: dict[tuple[object, ...], Any] = {}
 
     def __call__(
@@ -70,29 +62,20 @@ class BackwardPass:
         pointers = (*addresses((*tensors, lse, dlse, delta, workspace)), *addresses(lengths))
 
         strides = tuple(x.stride() for x in inputs)
-        geometry = self.geometries.get(strides)
-        with cache.first_launch if geometry is None else nullcontext():
-            geometry = self._geometry(tensors) if geometry is None else geometry
+        with cache.geometry(self.geometries, strides, lambda: self._geometry(tensors)) as geometry:
             launching(self.problem.device, self._launch, geometry, pointers)
-        self.geometries[strides] = geometry
-        return _trimmed(dq, q), _trimmed(self._summed(dk), k), _trimmed(self._summed(dv), v)
+        return trimmed(dq, q), trimmed(self._summed(dk), k), trimmed(self._summed(dv), v)
 
     def _launch(self, geometry: Any, pointers: tuple[int, ...], counter: int, stream: int) -> None:
         at = compiler.constant((*pointers, counter))
         for launcher, cut in self.launches:
             launcher(geometry, cut, at, stream)
 
-    def _geometry(self, tensors: tuple[Tensor, ...]) -> Any:
-        others = row_layout(self.problem), self.workspace_layout, self.problem.scale
-        return compiler.constant(Geometry._make((*map(layout, tensors), *others)))
+    def _geometry(self, tensors: tuple[Tensor, ...]) -> Geometry:
+        others = row_layout(self.problem), self.slots, self.problem.scale
+        return Geometry._make((*map(layout, tensors), *others))
 
     def _summed(self, gradient: Tensor) -> Tensor:
-        return (
-            gradient
-            if self.parts == 1
-            else gradient.unflatten(-2, (-1, self.parts)).sum(-2, dtype=gradient.dtype)
-        )
-
-
-def _trimmed(gradient: Tensor, like: Tensor) -> Tensor:
-    return gradient if gradient.shape == like.shape else gradient[..., : like.shape[-1]].contiguous()
+        if self.parts == 1:
+            return gradient
+        return torch.unflatten(gradient, -2, (-1, self.parts)).sum(-2, dtype=gradient.dtype)

@@ -3,9 +3,11 @@
 import hashlib
 import platform
 import threading
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from flash3.hopper import compiler, store
 from flash3.hopper.compiler import Kernel, Launcher
@@ -20,6 +22,17 @@ def entry(kernel: Kernel) -> Path:
     key = f"{kernel!r} {_source_digest()} {compiler.TOOLCHAIN} {platform.machine()}"
     name = f"{type(kernel).__name__.lower()}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.o"
     return store.directory() / name
+
+
+@contextmanager
+def geometry(known: dict[Any, Any], key: Hashable, build: Callable[[], tuple[Any, ...]]) -> Iterator[Any]:
+    """For a launch whose constant arguments are converted once. With new ones it may be a kernel's first."""
+    if key in known:
+        yield known[key]
+    else:
+        with first_launch:
+            yield (converted := compiler.constant(build()))
+        known[key] = converted
 
 
 def launcher(kernel: Kernel) -> Launcher:

@@ -9,29 +9,35 @@ from flash3.kernels.hopper.tma import Layout
 from flash3.kernels.sequence import RowLayout
 from flash3.problem import Problem
 
-ALIGNMENT = 8  # elements in the 16 bytes that TMA aligns to
+ALIGNMENT = 16  # bytes, for TMA
 
 _counters: dict[tuple[int, int], Tensor] = {}
 
 
 def is_walkable(x: Tensor) -> bool:
     *outer, (columns, step) = zip(x.shape, x.stride(), strict=True)
-    aligned = all(size == 1 or stride % ALIGNMENT == 0 for size, stride in outer)
-    return aligned and step == 1 and columns % ALIGNMENT == 0 and x.data_ptr() % 16 == 0
+    unit = ALIGNMENT // x.itemsize
+    aligned = all(size == 1 or stride % unit == 0 for size, stride in outer)
+    return aligned and step == 1 and columns % unit == 0 and x.data_ptr() % ALIGNMENT == 0
 
 
 def walkable(x: Tensor) -> Tensor:
     """The tensor itself if TMA can walk it, or else a copy with the head dim padded by zeros."""
     if is_walkable(x):
         return x
-    copy = blank(x, x.shape, zeros=x.shape[-1] % ALIGNMENT != 0)
+    copy = blank(x, x.shape, zeros=x.shape[-1] * x.itemsize % ALIGNMENT != 0)
     copy[..., : x.shape[-1]] = x
     return copy
 
 
 def blank(like: Tensor, shape: tuple[int, ...], zeros: bool = False) -> Tensor:
-    padded = (*shape[:-1], -(-shape[-1] // ALIGNMENT) * ALIGNMENT)
+    padded = (*shape[:-1], shape[-1] + -shape[-1] % (ALIGNMENT // like.itemsize))
     return like.new_zeros(padded) if zeros else like.new_empty(padded)
+
+
+def trimmed(x: Tensor, like: Tensor) -> Tensor:
+    """Undoes the padding of `blank`."""
+    return x if x.shape == like.shape else x[..., : like.shape[-1]].contiguous()
 
 
 def layout(x: Tensor) -> Layout:

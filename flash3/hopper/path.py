@@ -16,7 +16,7 @@ class HopperPath:
         plan.check_rows(problem)
         self.problem = problem
         self.card = torch.cuda.get_device_properties(problem.device)
-        self.variant = plan.variant_of(problem.dtype, problem.dim, problem.dim_v)
+        self.variant = plan.variant_of(problem.dtype, problem.dim, problem.dim_v, problem.recipe)
         self.tiling = problem.tiling or tiling.forward_tiling(self.variant, problem.sliding)
         self.tiling.check(self.variant)
         self.is_empty = 0 in (problem.batch, problem.rows_q, problem.rows_k)
@@ -24,7 +24,8 @@ class HopperPath:
     def describe(self) -> str:
         cut = plan.cut_queries(self.problem, self.tiling.warpgroups, self.card.multi_processor_count)
         source = "as given" if self.problem.tiling else "from the table, by head dim and mask"
-        sweeps = tiling.backward_sweeps(self.variant, self.problem)
+        wide = plan.variant_of(self.problem.out_dtype, self.problem.dim, self.problem.dim_v)
+        sweeps = tiling.backward_sweeps(wide, self.problem)
         return (
             f"Forward: {self.tiling}, {source}\n"
             f"  {cut.ctas} CTAs; a tile is {cut.order[1]} rows of {cut.packing[0]} query head(s)\n"
@@ -34,10 +35,9 @@ class HopperPath:
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, out: Tensor | None, need_lse: bool
     ) -> tuple[Tensor, Tensor | None]:
-        if not self.is_empty:
-            return self._forward(q, k, v, lengths, out, need_lse)
-        out = q.new_zeros(self.problem.out_shape) if out is None else out.zero_()
-        return out, q.new_full(self.problem.lse_shape, -math.inf, dtype=torch.float32) if need_lse else None
+        if self.is_empty:
+            return self._nothing_seen(out, need_lse)
+        return self._forward(q, k, v, lengths, out, need_lse)
 
     def backward(
         self,
@@ -54,6 +54,14 @@ class HopperPath:
             return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
         return self._backward(dout, q, k, v, out, lse, dlse, lengths)
 
+    def _nothing_seen(self, out: Tensor | None, need_lse: bool) -> tuple[Tensor, Tensor | None]:
+        problem = self.problem
+        if out is None:
+            out = torch.empty(problem.out_shape, dtype=problem.out_dtype, device=problem.device)
+        return out.zero_(), out.new_full(
+            problem.lse_shape, -math.inf, dtype=torch.float32
+        ) if need_lse else None
+
     @cached_property
     def _forward(self) -> Callable[..., tuple[Tensor, Tensor | None]]:
         from flash3.hopper.forward import ForwardPass
@@ -62,7 +70,12 @@ class HopperPath:
 
     @cached_property
     def _backward(self) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
-        from flash3.hopper.backward import BackwardPass
+        from flash3.hopper import cache
+        from flash3.hopper.backward import BackwardPass, kernels_of
 
+        # Those that other lengths would take are loaded too, so that a new shape never compiles.
+        for sweeps in tiling.backward_choices(self.variant, self.problem.deterministic):
+            for kernel in kernels_of(self.variant, sweeps):
+                cache.launcher(kernel)
         sweeps = tiling.backward_sweeps(self.variant, self.problem)
         return BackwardPass(self.problem, self.variant, sweeps, self.card.multi_processor_count)

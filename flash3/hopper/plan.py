@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from flash3.kernels.config import ROWS, Variant
+from flash3.kernels.config import ROWS, STEP, Variant
+from flash3.kernels.quant.format import padded
 from flash3.problem import Problem
+from flash3.recipe import Recipe
 
 MAX_DIM = 256
 MAX_ROWS = 2**29  # sums of two lengths and a window must fit in 32 bits
@@ -24,14 +26,15 @@ class Cut(NamedTuple):
     ctas: int
 
 
-def variant_of(dtype: torch.dtype, dim: int, dim_v: int) -> Variant:
+def variant_of(dtype: torch.dtype, dim: int, dim_v: int, recipe: Recipe | None = None) -> Variant:
     if max(dim, dim_v) > MAX_DIM:
         raise ValueError(
             f"the Hopper kernels take head dims up to {MAX_DIM}, got {dim} for q and {dim_v} for v"
         )
-    return Variant(
-        "bf16" if dtype == torch.bfloat16 else "f16", ceil_div(dim, 16) * 16, ceil_div(dim_v, 16) * 16
-    )
+    name, dim_v = "f16" if dtype == torch.float16 else "bf16", ceil_div(dim_v, STEP) * STEP
+    if recipe is not None or dtype == torch.float8_e4m3fn:
+        return Variant(name, padded(dim), dim_v, recipe.format if recipe else "e4m3")
+    return Variant(name, ceil_div(dim, STEP) * STEP, dim_v)
 
 
 def check_rows(problem: Problem) -> None:
@@ -68,6 +71,12 @@ def cut_rows(problem: Problem, warps: int) -> Cut:
     """For a pass over q's rows with no keys in it."""
     tiles = problem.heads * _tiles(problem.batch, problem.rows_q, problem.packed_q, 32)
     return Cut(problem.batch, (1, ROWS, 1), (0, 0), (problem.heads, 32, 1, 1), min(warps, tiles))
+
+
+def slots(batch: int, rows: int, packed: bool, size: int) -> tuple[int, int]:
+    """The kernels' Slots, for blocks of `size` rows."""
+    blocks = ceil_div(rows, size)
+    return (blocks + batch, 1) if packed else (blocks * batch, blocks)
 
 
 def mean_rows_q(problem: Problem) -> int:

@@ -1,5 +1,6 @@
 """The table of measured tilings, and the choice among its rows."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from flash3.hopper.plan import mean_keys_seen
@@ -57,11 +58,21 @@ TABLE = (
         split=(Sweep("q", 2, 48), Sweep("k", 2, 48), Sweep("v", 2, 80, 48)),
     ),
 )
+_SERIAL = Tiling(overlap=False, carry=False)
+EIGHT_BIT = {  # by the largest head dims
+    (128, 128): replace(_SERIAL, warpgroups=3, stages=3, q_stages=2, stage_output=True, pingpong=False),
+    (256, 128): replace(_SERIAL, warpgroups=3, pingpong=False),
+    (256, 256): replace(_SERIAL, q_stages=2),
+}
 # fmt: on
 
 
 def forward_tiling(variant: Variant, sliding: bool) -> Tiling:
     """No length has a say, so that a new shape never compiles."""
+    if variant.format:
+        return next(
+            x for (dim, dim_v), x in EIGHT_BIT.items() if variant.dim <= dim and variant.dim_v <= dim_v
+        )
     row = _row(variant)
     return row.sliding if sliding and row.sliding else row.forward
 

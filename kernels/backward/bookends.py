@@ -14,8 +14,8 @@ from flash3.kernels.backward.layout import Addresses, Call, Geometry
 from flash3.kernels.backward.statistics import RowStatistics
 from flash3.kernels.backward.workspace import GROUP, SLAB, Workspace
 from flash3.kernels.config import Variant
-from flash3.kernels.hopper.dsl import jit, ptx, start_after_previous_kernel, vector
-from flash3.kernels.hopper.fragment import HALVES, Accumulator
+from flash3.kernels.hopper.dsl import jit, load_global, start_after_previous_kernel, store_global
+from flash3.kernels.hopper.fragment import HALVES, Accumulator, transpose_matrix
 from flash3.kernels.hopper.tma import Box
 from flash3.kernels.output import Direct
 from flash3.kernels.schedule import Assignment, Schedule
@@ -54,17 +54,15 @@ class Bookend:
         statistics = RowStatistics.create(call, OwnRows.unpacked(), self.variant.dtype, self.variant.dim_v)
         statistics.compute(Box(item.sequence, span.start + position, item.unit, span.start + span.used))
         for address, inside in self._pieces(call, item, span, position):
-            ptx("@$1 st.global.v4.b32 [$0], {0, 0, 0, 0};", address, inside)
+            store_global(address, [Int32(0)] * 4, inside)
 
     def _convert(self, call: Call, item: Assignment, span: Span, position: Int32) -> None:
-        code = "".join(f"mov.b32 ${i}, 0; " for i in range(4)) + f"@$5 ld.global.v4.f32 {vector(0, 4)}, [$4];"
         pieces = self._pieces(call, item, span, position)
         dq = Accumulator.allocate(self.variant.dim)
-        dq.assign([value for piece in pieces for value in ptx(code, *piece, returns=[Float32] * 4)])
+        dq.assign([word.bitcast(Float32) for at, inside in pieces for word in load_global(at, 4, inside)])
         dq.scale(call.geometry.scale)
         # The words are 8 x 8 pieces of dQ^T: transposes each, and puts them in a fragment's order.
-        transpose = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"
-        words = [ptx(transpose, word, returns=[Int32])[0] for word in dq.rounded(self.variant.dtype)]
+        words = [transpose_matrix(word) for word in dq.rounded(self.variant.dtype)]
         words = [words[i + j] for i in range(0, len(words), 4) for j in (0, 2, 1, 3)]
         box = Box(item.sequence, span.start + position, item.unit, span.start + span.rows)
         Direct(call.at.dq, call.geometry.dq, OwnRows.unpacked()).write(box, words)

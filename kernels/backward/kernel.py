@@ -14,7 +14,7 @@ from flash3.kernels.backward.statistics import ColumnStatistics, RowStatistics, 
 from flash3.kernels.backward.walk import Walk
 from flash3.kernels.backward.workspace import SharedDq, Workspace
 from flash3.kernels.config import Sweep, Variant, register_split
-from flash3.kernels.hopper.dsl import jit, launch_options, registers, start_after_previous_kernel, warp
+from flash3.kernels.hopper.dsl import jit, launch_persistent, registers, start_after_previous_kernel, warp
 from flash3.kernels.hopper.fragment import Accumulator, Packed
 from flash3.kernels.hopper.ring import Turns
 from flash3.kernels.hopper.tma import Layout, Tma, describe
@@ -37,13 +37,8 @@ class Backward:
         tiles = [describe(*operand, packing.positions, packing.heads) for operand in self._tiled(call)]
         blocks = [describe(*operand, self.sweep.block) for operand in self._walked(call)]
         kernel = self.flash3_backward(*tiles, *blocks, call)
-        kernel.launch(
-            **launch_options(
-                partition.ctas,
-                128 * (1 + self.sweep.warpgroups),
-                self.sweep.shared_bytes(self.variant),
-                stream,
-            )
+        launch_persistent(
+            kernel, partition.ctas, self.sweep.warpgroups, self.sweep.shared_bytes(self.variant), stream
         )
 
     @cute.kernel

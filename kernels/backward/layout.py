@@ -18,15 +18,8 @@ from flash3.kernels.hopper.arena import Arena
 from flash3.kernels.hopper.ring import Queue, Ring
 from flash3.kernels.hopper.tile import Tile
 from flash3.kernels.hopper.tma import Layout
-from flash3.kernels.sequence import RowLayout, Sequences
+from flash3.kernels.sequence import RowLayout, Sequences, Slots
 from flash3.kernels.work import Partition, Work
-
-
-class WorkspaceLayout(NamedTuple):
-    """Sizes of the float32 dQ, in groups of 8 rows."""
-
-    groups: Int32  # of one head
-    sequence_stride: Int32
 
 
 class Geometry(NamedTuple):
@@ -41,7 +34,7 @@ class Geometry(NamedTuple):
     dk: Layout
     dv: Layout
     lse: RowLayout  # and of dlse and delta
-    workspace: WorkspaceLayout
+    workspace: Slots  # of one head, in groups of 8 rows
     scale: Float32
 
 

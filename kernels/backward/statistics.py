@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from itertools import product
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, cute
 
 from flash3.kernels.backward.layout import Call
 from flash3.kernels.config import statistics_bytes
-from flash3.kernels.hopper.dsl import ptx, registers, select, thread, vector
+from flash3.kernels.hopper.dsl import ptx, registers, select
 from flash3.kernels.hopper.fragment import HALVES, across_quad, fold, own_column, unpack
 from flash3.kernels.hopper.ring import Ring
-from flash3.kernels.hopper.tma import Box, Layout
+from flash3.kernels.hopper.tma import Box
 from flash3.kernels.sequence import OwnRows, RowValues
 from flash3.kernels.softmax import FUSED_LIMIT, LOG2E
 
@@ -66,8 +66,8 @@ class RowStatistics:
         rows = [(self.rows.at(box, half), self.rows.inside(box, half)) for half in HALVES]
         # All loads go first, so that they share one trip to memory.
         loaded = [(lse.read(*row), dlse.read(*row)) for row in rows]
-        out = [self._read(at.out, geometry.out, box, half) for half in HALVES]
-        dout = [self._read(at.dout, geometry.dout, box, half) for half in HALVES]
+        out = [self.rows.read(at.out, geometry.out, box, half, self.dim_v) for half in HALVES]
+        dout = [self.rows.read(at.dout, geometry.dout, box, half, self.dim_v) for half in HALVES]
         queries = []
         for half, (row, inside) in enumerate(rows):
             products = map(operator.mul, unpack(out[half], self.dtype), unpack(dout[half], self.dtype))
@@ -85,17 +85,6 @@ class RowStatistics:
         """The field for each of this thread's values in an Accumulator."""
         upper, lower = self.fields[2 * field], self.fields[2 * field + 1]
         return [upper, upper, lower, lower] * (width // 8)
-
-    def _read(self, address: Int64, layout: Layout, box: Box, half: int) -> list[Int32]:
-        """This thread's quarter of a row, 16 bytes at a time."""
-        column = (thread() & 3) * 8
-        address += self.rows.offset(layout, box, half) + Int64(2 * column)
-        code = "".join(f"mov.b32 ${i}, 0; " for i in range(4)) + f"@$5 ld.global.v4.b32 {vector(0, 4)}, [$4];"
-        words = []
-        for i in range(0, self.dim_v, 32):
-            inside = self.rows.inside(box, half) & (column + i < layout.columns)
-            words += ptx(code, address + 2 * i, inside, returns=[Int32] * 4)
-        return words
 
 
 @dataclass(frozen=True)

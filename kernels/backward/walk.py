@@ -31,8 +31,7 @@ class Walk:
         and write different heads of a larger dK and dV, which the host sums."""
         if not self.sweep.owns_keys:
             return work
-        if self.sweep.shares_dq:
-            work = replace(work, begin=select(work.end > work.begin, work.begin & -GROUP, work.begin))
+        work = work.aligned(GROUP) if self.sweep.shares_dq else work
         parts, block = self.call.partition.packing.group, self.sweep.block
         size = ceil_div(work.blocks(block), parts) * block
         begin = cutlass.min(work.begin + (work.head - work.head_kv * parts) * size, work.end)

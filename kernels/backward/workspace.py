@@ -28,10 +28,10 @@ class Workspace:
 
     def locate(self, sequence: Int32, start: Int32, position: Int32, head: Int32, slab: Int32 | int) -> Int64:
         """The piece at a position, a multiple of 8, of the sequence whose rows begin at `start`."""
-        layout = self.call.geometry.workspace
-        group = (start >> 3) + sequence * layout.sequence_stride + (position >> 3)
+        slots = self.call.geometry.workspace
+        group = slots.first(sequence, start, GROUP) + (position >> 3)
         plane = head * (self.dim // SLAB) + slab
-        return self.call.at.workspace + (Int64(plane) * Int64(layout.groups) + Int64(group)) * PIECE_BYTES
+        return self.call.at.workspace + (Int64(plane) * Int64(slots.count) + Int64(group)) * PIECE_BYTES
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,17 @@ def global_array(address: Int64, dtype: Any) -> cute.Tensor:
     return cute.make_tensor(pointer, cute.make_layout(1 << 30))
 
 
+def load_global(address: Int64, words: int, wanted: Boolean | bool = True) -> list[Int32]:
+    """One aligned load of 1, 2 or 4 words, or zeros if it is not wanted."""
+    zeros = "".join(f"mov.b32 ${i}, 0; " for i in range(words))
+    code = f"@${words + 1} ld.global{f'.v{words}' * (words > 1)}.b32 {vector(0, words)}, [${words}];"
+    return ptx(zeros + code, address, wanted, returns=[Int32] * words)
+
+
+def store_global(address: Int64, words: Sequence[Int32], wanted: Boolean) -> None:
+    ptx(f"@$1 st.global.v{len(words)}.b32 [$0], {vector(2, len(words))};", address, wanted, *words)
+
+
 def thread() -> Int32:
     """This thread's index in its warpgroup."""
     return cute.arch.thread_idx()[0] & 127
@@ -94,16 +105,12 @@ def warp() -> Int32:
     return cute.arch.make_warp_uniform(cute.arch.warp_idx())
 
 
-def launch_options(ctas: Int32, threads: int, shared_bytes: int, stream: Any) -> dict[str, Any]:
-    """ptxas drops setmaxnreg unless it is told of one CTA to an SM."""
-    return {
-        "grid": [ctas],
-        "block": [threads],
-        "smem": shared_bytes,
-        "stream": stream,
-        "min_blocks_per_mp": 1,
-        "use_pdl": True,
-    }
+def launch_persistent(kernel: Any, ctas: Int32, consumers: int, shared_bytes: int, stream: Any) -> None:
+    """A producer warpgroup and some consumers. ptxas drops setmaxnreg unless told of one CTA to an SM."""
+    threads = 128 * (1 + consumers)
+    kernel.launch(
+        grid=[ctas], block=[threads], smem=shared_bytes, stream=stream, min_blocks_per_mp=1, use_pdl=True
+    )
 
 
 def start_after_previous_kernel() -> None:

@@ -35,7 +35,7 @@ def fold(values: Sequence[Any], combine: Callable[[Any, Any], Any], arity: int =
     return queue[0]
 
 
-def across_quad(value: Float32, combine: Callable[[Float32, Float32], Float32]) -> Float32:
+def across_quad(value: Any, combine: Callable[[Any, Any], Any]) -> Any:
     """Completes a row's reduction over the four threads that share the row."""
     for distance in (1, 2):
         value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
@@ -55,6 +55,17 @@ def transpose_quad(words: Sequence[Int32]) -> list[Int32]:
                 select(upper, words[high], received),
             )
     return words
+
+
+def transpose_matrix(word: Int32) -> Int32:
+    """Of a warp's 8 x 8 matrix of 16-bit values, with a row to a quad."""
+    return ptx("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", word, returns=[Int32])[0]
+
+
+def pair_up(values: Sequence[Float32], dtype: str) -> list[Int32]:
+    """Rounds to 16 bits, two values to a word."""
+    code, pairs = f"cvt.rn.{dtype}x2.f32 $0, $2, $1;", zip(values[::2], values[1::2], strict=True)
+    return [ptx(code, *pair, returns=[Int32], pure=True)[0] for pair in pairs]
 
 
 def unpack(words: Sequence[Int32], dtype: str) -> list[Float32]:
@@ -93,6 +104,16 @@ class Accumulator:
             factor = factors[half]
             self.set_row(half, [value * factor for value in self.row(half)])
 
+    def subtract_from_rows(self, amounts: cute.Tensor) -> None:
+        for half in HALVES:
+            amount = amounts[half]
+            self.set_row(half, [value - amount for value in self.row(half)])
+
+    def add(self, column: int, other: "Accumulator", factors: Sequence[Float32]) -> None:
+        """Adds a narrower matrix from a column on, with a factor for each row."""
+        for i, value in enumerate(other.values()):
+            self.data[column // 2 + i] += value * factors[(i >> 1) & 1]
+
     def scale(self, factor: Float32) -> None:
         self.assign([value * factor for value in self.values()])
 
@@ -101,11 +122,7 @@ class Accumulator:
 
     def rounded(self, dtype: str) -> list[Int32]:
         """Pairs of 16-bit values. Word 2j + half holds columns 8j + own_column() and the next."""
-        values = self.values()
-        return [
-            ptx(f"cvt.rn.{dtype}x2.f32 $0, $1, $2;", high, low, returns=[Int32], pure=True)[0]
-            for low, high in zip(values[::2], values[1::2], strict=True)
-        ]
+        return pair_up(self.values(), dtype)
 
     def _indices(self, half: int) -> list[int]:
         return [i for i in range(self.columns // 2) if (i >> 1) & 1 == half]

@@ -10,6 +10,12 @@ from flash3.kernels.hopper.dsl import ptx, vector
 from flash3.kernels.hopper.fragment import Accumulator, Packed
 from flash3.kernels.hopper.tile import ROW_BYTES, Tile
 
+SHAPES = {
+    "bf16": "k16.f32.bf16.bf16",
+    "f16": "k16.f32.f16.f16",
+    "e4m3": "k32.f32.e4m3.e4m3",
+    "int8": "k32.s32.s8.s8",
+}
 # The upper word of a matrix descriptor: 128-byte swizzle, and 1024 bytes from 8 rows to the next 8.
 DESCRIPTOR_HIGH = 1 << 30 | 8 * ROW_BYTES >> 4
 
@@ -27,7 +33,10 @@ def _advance(name: str, operand: int, tile: Tile, depth: int, along_rows: bool) 
 
 @dataclass(frozen=True)
 class Gemm:
-    """result = a @ b, or result += a @ b, over `depth` columns of a and rows of b."""
+    """result = a @ b, or result += a @ b, over `depth` columns of a and rows of b.
+
+    Depths count 16 bits, as a Tile's columns do. The result of an int8 product holds the bits of integers.
+    """
 
     result: Accumulator
     dtype: Constexpr[str]
@@ -59,7 +68,8 @@ class Gemm:
     def _chain(self, a: Tile | Packed, b: Tile, depth: int) -> Iterator[str]:
         """The operands are the result, b's descriptor, and a's descriptor or registers."""
         count = self.result.columns // 2
-        shape = f"m64n{self.result.columns}k{STEP}.f32.{self.dtype}.{self.dtype}"
+        shape = f"m64n{self.result.columns}{SHAPES[self.dtype]}"
+        options = {"int8": 1, "e4m3": 3}.get(self.dtype)  # 8 bits cannot be transposed, nor integers negated
         yield "wgmma.fence.sync.aligned;"
         for at in range(0, depth, STEP):
             yield _advance("b", count, b, at, not b.transposed)
@@ -68,6 +78,8 @@ class Gemm:
             else:
                 source, transposes = "a", [a.transposed, not b.transposed]
                 yield _advance("a", count + 1, a, at, a.transposed)
-            flags = ", ".join(str(int(flag)) for flag in (self.accumulate or at > 0, 1, 1, *transposes))
+            flags = ", ".join(
+                str(int(flag)) for flag in (self.accumulate or at > 0, 1, 1, *transposes)[:options]
+            )
             yield f"wgmma.mma_async.sync.aligned.{shape} {vector(0, count)}, {source}, b, {flags};"
         yield "wgmma.commit_group.sync.aligned;"

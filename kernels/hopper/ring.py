@@ -44,6 +44,10 @@ class Ring:
     def acquire(self) -> None:
         cute.arch.mbarrier_wait(_barrier(self.full + 8), self._lap ^ 1)
 
+    def expect(self, size: Int32 | int) -> None:
+        """The acquired stage will not be full until copies of this many bytes have landed."""
+        ptx(f"{{ {ELECT} mbarrier.expect_tx.shared::cta.b64 [$0], $1; }}", self.full, size)
+
     def publish(self) -> None:
         _arrive(self.full)
         self.advance()
@@ -146,9 +150,9 @@ class Queue:
         self.ring.release()
         return record
 
-    def previous(self) -> Any:
-        """The record before the one last taken."""
-        return self._read(self._slot(-2))
+    def recall(self, age: int) -> Any:
+        """The record last taken (0) or the one before (1). Reading it again spares the registers."""
+        return self._read(self._slot(-1 - age))
 
     def _slot(self, offset: int) -> Int32:
         index = (self.ring.cursor[0] + offset) & (2 * self.ring.stages - 1)

@@ -33,6 +33,10 @@ class Layout(NamedTuple):
     row_stride: Int64
     head_stride: Int64
 
+    def offset(self, box: "Box") -> Int64:
+        batch, row, head, _ = map(Int64, box)
+        return self.batch_stride * batch + self.row_stride * row + self.head_stride * head
+
 
 class Box(NamedTuple):
     """Where a tile starts, and the row at which its sequence ends."""
@@ -79,8 +83,7 @@ class Tma:
     def fill(self, tile: Tile, box: Box, ring: Ring) -> None:
         """Starts a copy into an acquired stage, which is full once it is published and all have landed."""
         panels = list(tile.panels())
-        size = self.box_rows * (ROW_BYTES * len(panels))
-        ptx(f"{{ {ELECT} mbarrier.expect_tx.shared::cta.b64 [$0], $1; }}", ring.full, size)
+        ring.expect(self.box_rows * (ROW_BYTES * len(panels)))
         copy = "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
         for column, address in panels:
             self._issue(f"{copy} [$6], [$0, {vector(1, 5)}], [$7]", box, column, address, ring.full)

@@ -1,0 +1,49 @@
+"""The Hopper path for 8 bits: the quantiser, then the forward kernel."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from flash3.hopper.path import HopperPath
+from flash3.problem import Descales, Lengths, RoundTrip
+
+if TYPE_CHECKING:
+    from flash3.hopper.quantiser import QuantiserPass
+
+
+class HopperEightBit(HopperPath):
+    def describe(self) -> str:
+        source = self.problem.recipe or "none; V is transposed"
+        return f"Quantiser: {source}\n{super().describe()}"
+
+    def quantize(
+        self, q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, descales: Descales
+    ) -> tuple[Any, ...]:
+        return () if self.is_empty else self._quantiser.quantize(q, k, v, lengths, descales)
+
+    def attend(
+        self, operands: tuple[Any, ...], lengths: Lengths, out: Tensor | None, need_lse: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        if self.is_empty:
+            return self._nothing_seen(out, need_lse)
+        q, k, v, *scales = operands
+        return self._forward(q, k, v, lengths, out, need_lse, scales)
+
+    def round_trip(self, q: Tensor, k: Tensor, v: Tensor, lengths: Lengths) -> RoundTrip:
+        return (
+            RoundTrip(q, k, v, None, None) if self.is_empty else self._restorer.round_trip(q, k, v, lengths)
+        )
+
+    @cached_property
+    def _quantiser(self) -> "QuantiserPass":
+        return self._load_quantiser(restores=False)
+
+    @cached_property
+    def _restorer(self) -> "QuantiserPass":
+        return self._load_quantiser(restores=True)
+
+    def _load_quantiser(self, restores: bool) -> "QuantiserPass":
+        from flash3.hopper.quantiser import QuantiserPass
+
+        return QuantiserPass(self.problem, self.variant, restores)
