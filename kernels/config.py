@@ -99,12 +99,10 @@ class Tiling:
                 raise ValueError(
                     f"tiling.{name} must be {kind} from {allowed[0]} to {allowed[-1]}, got {value!r}"
                 )
-        if variant.format and (
-            self.block_keys != KEY_BLOCK or self.narrow_keys % DEPTH or self.overlap or self.carry
-        ):
+        if variant.format and (self.block_keys != KEY_BLOCK or self.narrow_keys % DEPTH or self.carry):
             raise ValueError(
-                f"an 8-bit tiling needs block_keys={KEY_BLOCK}, narrow_keys a multiple of {DEPTH}, "
-                f"overlap=False and carry=False, got {self}"
+                f"an 8-bit tiling needs block_keys={KEY_BLOCK}, narrow_keys a multiple of {DEPTH} "
+                f"and carry=False, got {self}"
             )
         s_and_p = self.block_keys // 2 + self.block_keys // (8 if variant.format else 4)
         matrices = variant.dim_v // 2 + s_and_p + self.q_in_registers * variant.qk_columns // 4

@@ -15,7 +15,6 @@ from flash3.kernels.forward.consumer import Consumer, Visit
 from flash3.kernels.hopper.dsl import jit, registers, select
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, Packed
 from flash3.kernels.hopper.gemm import Gemm
-from flash3.kernels.hopper.tile import Tile
 from flash3.kernels.quant.casts import weights_to_e4m3
 from flash3.kernels.quant.scales import Scales
 from flash3.kernels.quant.softmax import BlockSoftmax
@@ -62,22 +61,23 @@ class Promoting(Consumer):
         p = weights_to_e4m3(s)
         self.turns.give(visit.in_turns)
 
-        self._promote(p, width, self.buffers.v.wait(), weights, v_scale)
+        self._promote(p, width, [weights[0] * v_scale, weights[1] * v_scale])
         self.buffers.v.release()
 
-    def _promote(self, p: Packed, keys: int, v: Tile, weights: cute.Tensor, v_scale: Float32) -> None:
-        """O += weight * P V. One chunk's product runs while the one before is added."""
-        firsts = range(0, self.variant.dim_v, CHUNK)
-        widths = [min(CHUNK, self.variant.dim_v - first) for first in firsts]
-        chunks = [Gemm(Accumulator.allocate(width), "e4m3", keys // 2) for width in widths]
-        factors = [weights[half] * v_scale for half in HALVES]
-        chunks[0].issue(p, v.T)
-        for index, (first, chunk) in enumerate(zip(firsts, chunks, strict=True)):
-            more = index + 1 < len(chunks)
-            if more:
-                chunks[index + 1].issue(p, v.from_row(first + CHUNK).T)
-            chunk.wait(pending=int(more))
-            self.o.add(first, chunk.result, factors)
+    def _promote(self, p: Packed, keys: int, factors: list[Float32]) -> None:
+        """O += factors * P V. With `overlap` chunks go in pairs, and one is added while the other runs."""
+        dim_v, stride = self.variant.dim_v, CHUNK * (2 if self.tiling.overlap else 1)
+        for start in range(0, dim_v, stride):
+            # Waiting anew keeps ptxas from starting these products early, in registers that it lacks.
+            v, firsts = self.buffers.v.wait(), range(start, min(start + stride, dim_v), CHUNK)
+            chunks = [
+                Gemm(Accumulator.allocate(min(CHUNK, dim_v - first)), "e4m3", keys // 2) for first in firsts
+            ]
+            for first, chunk in zip(firsts, chunks, strict=True):
+                chunk.issue(p, v.from_row(first).T)
+            for first, chunk in zip(firsts, chunks, strict=True):
+                chunk.wait(pending=int(chunk is not chunks[-1]))
+                self.o.add(first, chunk.result, factors)
 
     def _begin(self) -> None:
         work = self.buffers.queue.recall(0)
