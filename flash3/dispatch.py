@@ -10,6 +10,7 @@ from torch import Tensor
 from flash3.arguments import Extras, Options, to_problem
 from flash3.buffers import check_like, check_writable
 from flash3.eight_bit import EightBit
+from flash3.hopper.eight_bit import HopperEightBit
 from flash3.hopper.path import HopperPath
 from flash3.portable.eight_bit import PortableEightBit
 from flash3.portable.path import PortablePath
@@ -126,11 +127,7 @@ def _choose_path(problem: Problem) -> Path:
 
 
 def _choose_eight_bit_path(problem: Problem) -> EightBitPath:
-    if not _suits_kernels(problem):
-        return PortableEightBit(problem)
-    from flash3.hopper.eight_bit import HopperEightBit
-
-    return HopperEightBit(problem)
+    return HopperEightBit(problem) if _suits_kernels(problem) else PortableEightBit(problem)
 
 
 def _signature(

@@ -13,10 +13,6 @@ if TYPE_CHECKING:
 
 
 class HopperEightBit(HopperPath):
-    def describe(self) -> str:
-        source = self.problem.recipe or "none; V is transposed"
-        return f"Quantiser: {source}\n{super().describe()}"
-
     def quantize(
         self, q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, descales: Descales
     ) -> tuple[Any, ...]:

@@ -58,10 +58,9 @@ TABLE = (
         split=(Sweep("q", 2, 48), Sweep("k", 2, 48), Sweep("v", 2, 80, 48)),
     ),
 )
-_SERIAL = Tiling(overlap=False, carry=False)
+_SERIAL = Tiling(carry=False)
 EIGHT_BIT = {  # by the largest head dims
-    (128, 128): replace(_SERIAL, warpgroups=3, stages=3, q_stages=2, stage_output=True, pingpong=False),
-    (256, 128): replace(_SERIAL, warpgroups=3, pingpong=False),
+    (128, 128): replace(_SERIAL, warpgroups=3, stages=3, q_stages=2, stage_output=True, pingpong=False, overlap=False),
     (256, 256): replace(_SERIAL, q_stages=2),
 }
 # fmt: on

@@ -60,6 +60,7 @@ class Quantiser:
             smem=SHARED_BYTES,
             stream=stream,
             min_blocks_per_mp=resident,
+            preferred_smem_carveout=10,  # per cent; the DSL would otherwise ask a device
             use_pdl=True,
         )
 
