@@ -28,7 +28,7 @@ def info() -> None:
     facts["cpu"] = "portable path"
     for index in range(torch.cuda.device_count()):
         device, card = torch.device("cuda", index), torch.cuda.get_device_properties(index)
-        path = "Hopper path for float16 and bfloat16" if is_hopper(device) else "portable path"
+        path = "Hopper path for float16, bfloat16 and e4m3" if is_hopper(device) else "portable path"
         facts[str(device)] = (
             f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory >> 30} GiB: {path}"
         )

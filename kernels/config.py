@@ -12,6 +12,7 @@ QUEUE_BYTES = 448
 BARRIER_BYTES = 16  # of one stage of a ring
 SCALE_BYTES = 16  # the two scales of a block of 8-bit keys, padded to the least that TMA copies
 CHUNK = 64  # columns of one 8-bit PV product
+DS_BUFFERS = 3  # of a sweep with a shared dQ
 SPARE_REGISTERS = 8  # the least that a consumer needs besides its matrices
 
 
@@ -70,6 +71,7 @@ class Tiling:
     overlap: bool = True  # a warpgroup's softmax runs beside its own PV product
     carry: bool = True  # a tile's last PV product and its epilogue overlap the next tile's first step
     lazy_rescale: bool = True  # O is rescaled only when a row's maximum has grown 256-fold
+    x: int = 0
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -134,7 +136,6 @@ class Sweep:
     owned_in_registers: bool = False
     stage_output: bool = False
     pingpong: bool = True
-    stage_dq: bool = False
     greedy: bool = False
     x: str = ""
 
@@ -169,7 +170,5 @@ class Sweep:
         total = self.owned_stages * (score + self.needs_ds * value)
         total += self.stages * (walked + self.owns_keys * statistics_bytes(self.block))
         total += self.stage_output * (self.needs_ds * score + self.needs_p * value)
-        total += self.shares_dq * (
-            2 * tile_bytes(self.block, rows) + self.stage_dq * rows * self.dq_rows(variant) * 4
-        )
+        total += self.shares_dq * DS_BUFFERS * tile_bytes(self.block, rows)
         return total + (self.stages + self.owned_stages) * BARRIER_BYTES + QUEUE_BYTES

@@ -29,6 +29,20 @@ def exp2(x: Float32) -> Float32:
     return cute.math.exp2(x, fastmath=True)
 
 
+def _paced(scores, factor, offset, x, trail, total=None):
+    lag, every = {0: (0, 8), 1: (8, 8), 2: (16, 8), 3: (8, 16)}[x & 3]
+    own, weights = offset, []
+    for i, score in enumerate(scores):
+        if lag and i % every == 0 and len(trail) >= lag:
+            own = ptx(
+                "fma.rn.f32 $0, $1, 0f00000000, $2;", trail[-lag], offset, returns=[Float32], pure=True
+            )[0]
+        weights.append(exp2(score * factor - own))
+        total = weights[-1] if total is None else total + weights[-1]
+        trail.append(total)
+    return weights
+
+
 def rounded_product(a: Float32, b: Float32) -> Float32:
     """A product that is never fused into an FMA."""
     return ptx("mul.rn.f32 $0, $1, $2;", a, b, returns=[Float32], pure=True)[0]
@@ -55,9 +69,10 @@ class Softmax:
     total: cute.Tensor  # this thread's share of the sum of weights
     rescale: cute.Tensor  # what O must be multiplied by
     lazy: Constexpr[bool]
+    x: Constexpr[int]
 
     @staticmethod
-    def create(scale: Float32, lazy: bool) -> "Softmax":
+    def create(scale: Float32, lazy: bool, x: int) -> "Softmax":
         return Softmax(
             natural_scale=scale,
             scale=scale * LOG2E,
@@ -68,6 +83,7 @@ class Softmax:
             total=registers(2, Float32, 0),
             rescale=registers(2, Float32, 0),
             lazy=lazy,
+            x=x,
         )
 
     def begin(self, s: Accumulator) -> None:
@@ -124,11 +140,12 @@ class Softmax:
             s.subtract_from_rows(excess)
 
     def _exponentiate(self, s: Accumulator) -> None:
+        trail = []
         for half in HALVES:
             offset = self.offset[half]
-            weights = [exp2(score * self.scale - offset) for score in s.row(half)]
+            weights = _paced(s.row(half), self.scale, offset, self.x, trail, self.total[half])
             s.set_row(half, weights)
-            self.total[half] = sum(weights, self.total[half])
+            self.total[half] = trail[-1]
 
 
 def _maximum(s: Accumulator, half: int) -> Float32:

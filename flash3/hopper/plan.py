@@ -12,7 +12,7 @@ from flash3.recipe import Recipe
 MAX_DIM = 256
 MAX_ROWS = 2**29  # sums of two lengths and a window must fit in 32 bits
 TAIL_WAVES = 2  # of tiles that go out longest first, where tiles differ in length
-CONVOY = 1
+CONVOYS = 8  # of a unit's tiles of keys in the tail. Alone, each would find none of its queries in L2
 MIN_PART_ROWS = 512  # a tile of keys is not split into parts that walk fewer query rows than this
 
 
@@ -51,7 +51,7 @@ def cut_queries(problem: Problem, warpgroups: int, sms: int) -> Cut:
     heads = min(divisors, key=lambda heads: group // heads * ceil_div(rows, ROWS // heads * warpgroups))
     units, tile_rows = problem.heads // heads, ROWS // heads * warpgroups
     tiles = units * _tiles(problem.batch, problem.rows_q, problem.packed_q, tile_rows)
-    order = (units, tile_rows, CONVOY, _tail(problem, sms))
+    order = (units, tile_rows, 1, _tail(problem, sms))
     return Cut(problem.batch, (heads, ROWS // heads, group), _window(problem), order, min(sms, tiles))
 
 
@@ -62,7 +62,8 @@ def cut_keys(problem: Problem, warpgroups: int, sms: int) -> Cut:
     walked = mean_rows_q(problem) * (problem.heads // problem.heads_kv)
     wanted = 2 * sms if _is_triangular(problem) else sms  # the longest tile is twice the mean
     parts = max(min(wanted // tiles, walked // MIN_PART_ROWS), 1)
-    order = (problem.heads_kv * parts, tile_rows, CONVOY, _tail(problem, sms))
+    convoy = ceil_div(mean_rows_k(problem), tile_rows * CONVOYS) or 1
+    order = (problem.heads_kv * parts, tile_rows, convoy, _tail(problem, sms))
     left, right = _window(problem)
     return Cut(problem.batch, (1, ROWS, parts), (right, left), order, min(sms, tiles * parts))
 
@@ -83,9 +84,13 @@ def mean_rows_q(problem: Problem) -> int:
     return ceil_div(problem.rows_q, max(problem.batch, 1)) if problem.packed_q else problem.rows_q
 
 
+def mean_rows_k(problem: Problem) -> int:
+    return ceil_div(problem.rows_k, max(problem.batch, 1)) if problem.packed_k else problem.rows_k
+
+
 def mean_keys_seen(problem: Problem) -> int:
     """Roughly how many keys a query sees."""
-    keys = ceil_div(problem.rows_k, max(problem.batch, 1)) if problem.packed_k else problem.rows_k
+    keys = mean_rows_k(problem)
     left, right = (keys // 2 if side is None else side for side in problem.window)
     return min(left + right + 1, keys)
 

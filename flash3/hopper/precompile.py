@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import re
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
@@ -15,6 +16,8 @@ from typer import Option
 
 from flash3.hopper import plan, store, tiling
 from flash3.kernels.config import Variant
+from flash3.problem import E4M3
+from flash3.recipe import RECIPES, Recipe
 
 if TYPE_CHECKING:
     from flash3.hopper.compiler import Kernel
@@ -35,6 +38,12 @@ class Passes(StrEnum):
     BOTH = "both"
 
 
+class Precisions(StrEnum):
+    FP8 = "fp8"
+    INT8 = "int8"
+    E4M3 = "e4m3"
+
+
 def precompile(
     dim: Annotated[
         list[str] | None,
@@ -42,6 +51,10 @@ def precompile(
     ] = None,
     dtype: Annotated[Dtypes, Option(help="The inputs' dtype.")] = Dtypes.BOTH,
     passes: Annotated[Passes, Option("--pass", help="Which pass to compile.")] = Passes.BOTH,
+    precision: Annotated[
+        list[Precisions] | None,
+        Option(help="Also this 8-bit recipe, or e4m3 for inputs that are in it already. Repeat it for more."),
+    ] = None,
     workers: Annotated[int, Option(min=1, help="Processes that compile.")] = WORKERS,
 ) -> None:
     """Compile the Hopper kernels into the disk cache. Needs no GPU."""
@@ -53,7 +66,7 @@ def precompile(
         raise typer.BadParameter(str(error), param_hint="--dim") from error
     try:
         store.check_writable()
-        kernels = kernels_for(variants, passes)
+        kernels = kernels_for(variants, passes, precision or ())
         built = _fill(kernels, workers)
     except (ImportError, OSError, RuntimeError) as error:
         typer.echo(f"Cannot fill {store.directory()}: {error}", err=True)
@@ -61,8 +74,10 @@ def precompile(
     typer.echo(f"{store.directory()}: {built} built, {len(kernels) - built} already present")
 
 
-def kernels_for(variants: list[Variant], passes: Passes = Passes.BOTH) -> list["Kernel"]:
-    """Every kernel that some call of these variants would launch, each once."""
+def kernels_for(
+    variants: list[Variant], passes: Passes = Passes.BOTH, precisions: Sequence[str] = ()
+) -> list["Kernel"]:
+    """Every kernel that some call of these 16-bit variants would launch, each once."""
     from flash3.hopper import backward
     from flash3.kernels.forward.kernel import Forward
 
@@ -73,7 +88,24 @@ def kernels_for(variants: list[Variant], passes: Passes = Passes.BOTH) -> list["
         if passes != Passes.FORWARD:
             for sweeps in tiling.backward_choices(variant, deterministic=False):
                 kernels += backward.kernels_of(variant, sweeps)
+        for precision in precisions:
+            kernels += _eight_bit_kernels(variant, RECIPES.get(precision), passes)
     return list(dict.fromkeys(kernels))
+
+
+def _eight_bit_kernels(wide: Variant, recipe: Recipe | None, passes: Passes) -> list["Kernel"]:
+    from flash3.hopper import quantiser
+    from flash3.kernels.forward.kernel import Forward
+
+    dtype = E4M3 if recipe is None else {"bf16": torch.bfloat16, "f16": torch.float16}[wide.dtype]
+    variant = plan.variant_of(dtype, wide.dim, wide.dim_v, recipe)
+    kernels: list[Kernel] = []
+    if passes != Passes.BACKWARD:
+        kernels += quantiser.kernels_of(variant, recipe, restores=False)
+        kernels.append(Forward(variant, tiling.forward_tiling(variant, sliding=False)))
+    if passes != Passes.FORWARD and recipe is not None:
+        kernels += quantiser.kernels_of(variant, recipe, restores=True)
+    return kernels
 
 
 def _parse_dims(text: str) -> tuple[int, int]:

@@ -30,7 +30,7 @@ TABLE = (
             Sweep("q", 3, 64, stages=6, owned_in_registers=True, stage_output=True, pingpong=False),
             Sweep("kv", 2, 128, 64, stages=3, owned_stages=2, stage_output=True, pingpong=False),
         ),
-        fused=Sweep("qkv", 2, 128, stages=3), fused_from=2048,
+        fused=Sweep("qkv", 2, 96, stages=4, greedy=True, x="pd"), fused_from=2048,
     ),
     Row(
         96, 96,
@@ -39,13 +39,13 @@ TABLE = (
             Sweep("q", 2, 96, 48, owned_in_registers=True, stage_output=True),
             Sweep("kv", 2, 96, 48, stage_output=True),
         ),
-        fused=Sweep("qkv", 2, 80), fused_from=2048,
+        fused=Sweep("qkv", 2, 80, greedy=True, x="pd"), fused_from=2048,
     ),
     Row(
         128, 128,
         forward=Tiling(3, 80, 48, stages=3, stage_output=True),
         split=(Sweep("q", 2, 128, 64, stage_output=True), Sweep("kv", 2, 80, 48, stage_output=True, greedy=True)),
-        fused=Sweep("qkv", 2, 64, stages=3), fused_from=2048,
+        fused=Sweep("qkv", 2, 64, stages=3, greedy=True, x="pd"), fused_from=2048,
     ),
     Row(
         192, 128,

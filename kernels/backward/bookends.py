@@ -51,8 +51,10 @@ class Bookend:
             item = schedule.claim()
 
     def _prepare(self, call: Call, item: Assignment, span: Span, position: Int32) -> None:
-        statistics = RowStatistics.create(call, OwnRows.unpacked(), self.variant.dtype, self.variant.dim_v)
-        statistics.compute(Box(item.sequence, span.start + position, item.unit, span.start + span.used))
+        rows, dim_v = OwnRows.unpacked(), self.variant.dim_v
+        box = Box(item.sequence, span.start + position, item.unit, span.start + span.used)
+        dout = [rows.read(call.at.dout, call.geometry.dout, box, half, dim_v) for half in HALVES]
+        RowStatistics.create(call, rows, self.variant.dtype, dim_v).compute(box, lambda: dout)
         for address, inside in self._pieces(call, item, span, position):
             store_global(address, [Int32(0)] * 4, inside)
 

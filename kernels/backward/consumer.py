@@ -16,7 +16,7 @@ from flash3.kernels.backward.walk import Walk
 from flash3.kernels.backward.workspace import SharedDq
 from flash3.kernels.config import ROWS, Sweep, Variant
 from flash3.kernels.hopper.dsl import jit, ptx, select
-from flash3.kernels.hopper.fragment import Accumulator, Packed, unpack
+from flash3.kernels.hopper.fragment import HALVES, Accumulator, Packed
 from flash3.kernels.hopper.gemm import Gemm
 from flash3.kernels.hopper.ring import Queue, Turns
 from flash3.kernels.hopper.tile import Tile
@@ -76,105 +76,59 @@ class Consumer:
             work = self.queue.take()
         cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the copies that read it
 
-    def _seq(self, step: Step, width: int) -> None:
-        sweep, dtype = self.sweep, self.variant.dtype
-        s = Gemm(Accumulator.allocate(width), dtype, self.variant.dim)
-        dp = Gemm(Accumulator.allocate(width), dtype, self.variant.dim_v)
-        self.walked.ring.wait()
-        score, value = self.walked.score.from_row(step.first), self.walked.value.from_row(step.first)
-        huge = self.statistics.any_huge()
-        s.issue(self._operand(0, step.share), score.T)
-        s.wait()
-        self._probabilities(s.result, step, huge, None)
-        p = Packed.of(s.result, dtype)
-        dp.issue(self._operand(1, step.share), value.T)
-        dv = Gemm(self.d_value.total, dtype, width, accumulate=True)
-        dv.issue(p, value)
-        dp.wait(pending=1)
-        self._leave_owned(step.last)
-        s.result.assign(unpack(p.words(width), dtype))
-        score_gradient(dp.result, s.result, self.statistics.spread(DELTA, step.first, width))
-        ds = Packed.of(dp.result, dtype)
-        if self.dq:
-            self.dq.post(ds.words(width), step.share.rank)
-            self._fence()
-        dv.wait()
-        self.turns.take(step.in_turns)
-        if self.dq:
-            dq = self.dq.issue(self.owned.score)
-        dk = Gemm(self.d_score.total, dtype, width, accumulate=True)
-        dk.issue(ds, score)
-        if self.dq:
-            dq.wait(pending=1)
-        self.turns.give(step.in_turns)
-        if self.dq:
-            self.dq.add(dq.result)
-            self.dq.advance(step.work, step.column, step.head)
-        dk.wait()
-        self.walked.ring.release()
-
     def _step(self, step: Step, width: int) -> None:
-        if "S" in self.sweep.x:
-            return self._seq(step, width)
         sweep, dtype = self.sweep, self.variant.dtype
         s = Gemm(Accumulator.allocate(width), dtype, self.variant.dim)
-        dp = Gemm(Accumulator.allocate(width), dtype, self.variant.dim_v)
+        dp = Gemm(Accumulator.allocate(width), dtype, self.variant.dim_v, accumulate="s" in sweep.x)
         self.walked.ring.wait()
         score, value = self.walked.score.from_row(step.first), self.walked.value.from_row(step.first)
         x = sweep.x
         huge = self.statistics.any_huge()
+        if "s" in x:
+            dp.result.assign([-d for d in self.statistics.spread(DELTA, step.first, width)])
+            dp.result.assign(ptx("", updates=dp.result.values()))
 
-        if "1" not in x:
+        if "2" in x:
             self.turns.take(step.in_turns)
         s.issue(self._operand(0, step.share), score.T)
-        if "g" in x and "1" not in x:
-            self.turns.give(step.in_turns)
         offsets = self.statistics.spread(OFFSET, step.first, width) if "p" in x else None
         if sweep.needs_ds:
             dp.issue(self._operand(1, step.share), value.T)
-        if "g" not in x and "1" not in x:
+        if "2" in x:
             self.turns.give(step.in_turns)
 
         s.wait(pending=int(sweep.needs_ds))
+        deltas = self.statistics.spread(DELTA, step.first, width) if "D" in x else None
         self._probabilities(s.result, step, huge, offsets)
         products = []
         if sweep.needs_ds:
-            deltas = self.statistics.spread(DELTA, step.first, width) if "d" in x else None
+            deltas = self.statistics.spread(DELTA, step.first, width) if "d" in x else deltas
             dp.wait()
+            if "s" in x:
+                deltas = [0.0] * (width // 2)
             score_gradient(dp.result, s.result, deltas or self.statistics.spread(DELTA, step.first, width))
             products.append((self.d_score, Packed.of(dp.result, dtype), score))
         if sweep.needs_p:
             products.insert(0, (self.d_value, Packed.of(s.result, dtype), value))
         self._leave_owned(step.last)
 
-        if self.dq and "e" in x:
+        if self.dq:
             self.dq.post(products[-1][1].words(width), step.share.rank)
             if "f" not in x:
-                self._fence()
+                cute.arch.fence_view_async_shared()
         self.turns.take(step.in_turns)
         if self.dq:
-            if "e" not in x:
-                self.dq.post(products[-1][1].words(width), step.share.rank)
             dq = self.dq.issue(self.owned.score)
         gemms = [Gemm(gradient.total, dtype, width, accumulate=True) for gradient, _, _ in products]
         for gemm, (_, weights, operand) in zip(gemms, products, strict=True):
-            if "h" in x and gemm is gemms[-1]:
-                if self.dq:
-                    dq.wait(pending=1)
-                self.turns.give(step.in_turns)
             gemm.issue(weights, operand)
-        if self.dq and ("e" not in x or "f" in x):
-            self._fence()
-        if self.dq and "e" in x and "h" not in x:
+        if self.dq:
+            if "f" in x:
+                cute.arch.fence_view_async_shared()
             dq.wait(pending=len(gemms))
-        if "h" not in x:
-            self.turns.give(step.in_turns)
+        self.turns.give(step.in_turns)
 
         if self.dq:
-            if "e" not in x:
-                dq.wait(pending=len(gemms))
-            if "n" in x:
-                self.dq.pieces[0] = select(self.dq.pieces[0] == 77, 77, 0)
             self.dq.add(dq.result)
             self.dq.advance(step.work, step.column, step.head)
         for gemm in gemms:
@@ -192,20 +146,15 @@ class Consumer:
         if share.band.cuts(share.used, column, s.columns) | (share.used < self.rows.limit):
             share.band.apply(s, self.rows.positions, column, hidden=0.0, used=share.used)
 
-    def _fence(self):
-        if "r" in self.sweep.x:
-            ptx("fence.proxy.async::generic.release.sync_restrict::shared::cta.cluster;")
-        elif "z" not in self.sweep.x:
-            cute.arch.fence_view_async_shared()
-
     def _begin(self, work: Work, share: Share) -> None:
-        if not self.sweep.owns_keys:
-            self.statistics.compute(work.source(share, work.head))
         for gradient in filter(None, (self.d_score, self.d_value)):
             gradient.total.clear()
 
     def _walk(self, work: Work, share: Share) -> None:
-        self.owned.ring.wait()
+        if self.sweep.owns_keys:
+            self.owned.ring.wait()
+        else:
+            self.statistics.compute(work.source(share, work.head), partial(self._read_dout, share))
         if self.held:
             for held, tile in zip(self.held, self._owned_tiles(share), strict=False):
                 held.assign(tile.read())
@@ -218,8 +167,8 @@ class Consumer:
         if self.dq:
             self.turns.take(in_turns)
             dq = self.dq.issue(self.owned.score)
-            self.turns.give(in_turns)
             dq.wait()
+            self.turns.give(in_turns)
             self.owned.ring.release()
             self.dq.add(dq.result)
 
@@ -255,7 +204,7 @@ class Consumer:
         self._leave_owned(last)
         self.walked.ring.wait()
         self.walked.ring.release()
-        for _ in range(1 if "1" in self.sweep.x else 2):
+        for _ in range(2 if "2" in self.sweep.x else 1):
             self.turns.take(in_turns)
             self.turns.give(in_turns)
 
@@ -270,6 +219,10 @@ class Consumer:
             self.d_score.total.scale(self.walk.call.geometry.scale)
         for gradient in filter(None, (self.d_score, self.d_value)):
             gradient.output.write(work.target(share), gradient.total.rounded(self.variant.dtype))
+
+    def _read_dout(self, share: Share) -> list[list[Int32]]:
+        self.owned.ring.wait()
+        return [self._owned_tiles(share)[1].read_row(half) for half in HALVES]
 
     def _operand(self, which: int, share: Share) -> Tile | Packed:
         return self.held[which] if self.held else self._owned_tiles(share)[which]

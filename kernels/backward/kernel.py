@@ -59,9 +59,10 @@ class Backward:
         tiles = [
             Tma.bind(x, layout, box_rows) for x, (_, layout) in zip(maps, self._tiled(call), strict=True)
         ]
-        maps = (walked_score_map, walked_value_map)
+        walked_maps = (walked_score_map, walked_value_map)
         blocks = [
-            Tma.bind(x, layout, sweep.block) for x, (_, layout) in zip(maps, self._walked(call), strict=True)
+            Tma.bind(x, layout, sweep.block)
+            for x, (_, layout) in zip(walked_maps, self._walked(call), strict=True)
         ]
         buffers = Buffers.allocate(self.variant, sweep)
         start_after_previous_kernel()
@@ -81,7 +82,7 @@ class Backward:
                 producer.load_tiles()
             elif role == 2:
                 if cutlass.const_expr(sweep.owns_keys):
-                    producer.fetch_statistics(self._statistics(call, buffers, None))
+                    producer.fetch_statistics(self._statistics(call, buffers, OwnRows.unpacked()))
         else:
             cute.arch.setmaxregister_increase(consumer_registers)
             self._consumer((role >> 2) - 1, walk, buffers, tiles[2:]).run()
@@ -96,7 +97,7 @@ class Backward:
     def _walked(self, call: Call) -> list[Operand]:
         return _operands(call, ("q", "dout") if self.sweep.owns_keys else ("k", "v"))
 
-    def _statistics(self, call: Call, buffers: Buffers, rows: OwnRows | None) -> Statistics:
+    def _statistics(self, call: Call, buffers: Buffers, rows: OwnRows) -> Statistics:
         if self.sweep.owns_keys:
             return ColumnStatistics(call, buffers.walked.ring, buffers.statistics, self.sweep.block)
         return RowStatistics.create(call, rows, self.variant.dtype, self.variant.dim_v)
@@ -135,9 +136,10 @@ class Backward:
         )
 
     def _shared_dq(self, index: Int32, call: Call, buffers: Buffers) -> SharedDq:
-        state = (registers(1, dtype, 0) for dtype in (Int32, Int64, Int32))
+        buffer, target, pieces = (registers(1, dtype, 0) for dtype in (Int32, Int64, Int32))
         workspace, rows = Workspace(call, self.variant.dim), self.sweep.dq_rows(self.variant)
-        return SharedDq(workspace, index, buffers.ds, buffers.dq, *state, rows, self.variant.dtype)
+        assert buffers.ds is not None
+        return SharedDq(workspace, index, buffers.ds, buffer, target, pieces, rows, self.variant.dtype)
 
 
 def _operands(call: Call, names: tuple[str, ...]) -> list[Operand]:

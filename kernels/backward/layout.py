@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from cutlass import Float32, Int32, Int64
 
-from flash3.kernels.config import ROWS, Sweep, Variant, statistics_bytes
+from flash3.kernels.config import DS_BUFFERS, ROWS, Sweep, Variant, statistics_bytes
 from flash3.kernels.hopper.arena import Arena
 from flash3.kernels.hopper.ring import Queue, Ring
 from flash3.kernels.hopper.tile import Tile
@@ -97,7 +97,6 @@ class Buffers:
     statistics: Int32 | None  # of the queries in each walked stage
     outputs: tuple[Tile | None, Tile | None]  # staging for the gradients of owned.score and owned.value
     ds: Tile | None
-    dq: Int32 | None
 
     @staticmethod
     def allocate(variant: Variant, sweep: Sweep) -> "Buffers":
@@ -117,10 +116,7 @@ class Buffers:
             tiles(sweep.stage_output and sweep.needs_ds, count, ROWS, variant.dim),
             tiles(sweep.stage_output and sweep.needs_p, count, ROWS, variant.dim_v),
         )
-        ds = tiles(sweep.shares_dq, 2, sweep.block, rows)
-        dq = (
-            arena.take(rows * sweep.dq_rows(variant) * 4, 128) if sweep.shares_dq and sweep.stage_dq else None
-        )
+        ds = tiles(sweep.shares_dq, DS_BUFFERS, sweep.block, rows)
         statistics = arena.take(sweep.stages * statistics_bytes(sweep.block)) if sweep.owns_keys else None
         return Buffers(
             Queue.create(arena, Work, readers=4 * count + 1 + sweep.owns_keys),
@@ -133,5 +129,4 @@ class Buffers:
             statistics,
             outputs,
             ds,
-            dq,
         )

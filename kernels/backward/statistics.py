@@ -6,6 +6,7 @@ sweep that walks queries has a producer warp bring both to shared memory with ea
 
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
 
@@ -60,14 +61,15 @@ class RowStatistics:
             call, rows, registers(2 * len(FIELDS), Float32, 0), registers(1, Int32, 0), dtype, dim_v
         )
 
-    def compute(self, box: Box) -> None:
+    def compute(self, box: Box, read_dout: Callable[[], list[list[Int32]]]) -> None:
+        """`read_dout` gives this thread's two rows, as OwnRows.read would."""
         geometry, at = self.call.geometry, self.call.at
         lse, dlse, deltas = (RowValues(address, geometry.lse) for address in (at.lse, at.dlse, at.delta))
         rows = [(self.rows.at(box, half), self.rows.inside(box, half)) for half in HALVES]
         # All loads go first, so that they share one trip to memory.
         loaded = [(lse.read(*row), dlse.read(*row)) for row in rows]
         out = [self.rows.read(at.out, geometry.out, box, half, self.dim_v) for half in HALVES]
-        dout = [self.rows.read(at.dout, geometry.dout, box, half, self.dim_v) for half in HALVES]
+        dout = read_dout()
         queries = []
         for half, (row, inside) in enumerate(rows):
             products = map(operator.mul, unpack(out[half], self.dtype), unpack(dout[half], self.dtype))

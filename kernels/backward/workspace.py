@@ -6,12 +6,11 @@ part of a block is then one run of bytes, and a sequence is padded by less than 
 
 from dataclasses import dataclass
 
-import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
 
 from flash3.kernels.backward.layout import Call
-from flash3.kernels.config import PANEL
-from flash3.kernels.hopper.dsl import ELECT, ceil_div, clamp, jit, ptx, select, vector, warp
+from flash3.kernels.config import DS_BUFFERS, PANEL
+from flash3.kernels.hopper.dsl import ceil_div, clamp, jit, ptx, select, vector, warp
 from flash3.kernels.hopper.fragment import Accumulator
 from flash3.kernels.hopper.gemm import Gemm
 from flash3.kernels.hopper.tile import Tile
@@ -38,35 +37,38 @@ class Workspace:
 class SharedDq:
     """dQ^T = K^T dS^T over the keys of both warpgroups, each computing half of it.
 
-    dS passes through shared memory, and its product runs one step late. The turns that the warpgroups take
-    then order all writes and reads of the two buffers, and neither ever waits for the other's softmax.
+    dS passes through shared memory, and its product runs one step late, in the warpgroup's next turn. So
+    neither waits for the other's softmax, and the turns alone order all writes and reads: a buffer is read
+    in the turns of the next step, and written again only after this warpgroup's turn of the step after that.
     """
 
     workspace: Workspace
     index: Int32
-    ds: Tile  # two buffers of (query, key)
-    staging: Int32 | None
-    parity: cute.Tensor
+    ds: Tile  # DS_BUFFERS tiles of (query, key)
+    buffer: cute.Tensor  # which one this step writes
     target: cute.Tensor  # where the waiting product goes
     pieces: cute.Tensor  # and how much of it lies inside the tensor
     rows: Constexpr[int]
     dtype: Constexpr[str]
 
     def post(self, words: list[Int32], rank: Int32) -> None:
-        """Offers this step's dS. Only call this in turn, and fence before giving the turn."""
-        self.ds.nth(self.parity[0]).panel(rank).write_transposed(words)
+        """Offers this step's dS."""
+        self.ds.nth(self.buffer[0]).panel(rank).write_transposed(words)
 
     def issue(self, k: Tile) -> Gemm:
-        """Starts the product of the step before."""
+        """Starts the product of the step before. It must be waited for within the turn."""
+        ds = self.ds.nth(select(self.buffer[0] == 0, DS_BUFFERS, self.buffer[0]) - 1)
         gemm = Gemm(Accumulator.allocate(self.rows), self.dtype, k.rows)
-        gemm.issue(k.panel(self._panel).T, self.ds.nth(self.parity[0] ^ 1).from_row(self._first_row).T)
+        gemm.issue(k.panel(self._panel).T, ds.from_row(self._first_row).T)
         return gemm
 
+    @jit
     def add(self, dq: Accumulator) -> None:
-        if self.staging is None:
-            self._add_directly(dq)
+        """ptxas branches around each predicated reduction, so a whole block takes a path with none."""
+        if self.pieces[0] == self.rows // GROUP:
+            self._reduce(dq, self.rows // GROUP)
         else:
-            self._add_staged(dq)
+            self._reduce(dq, self.pieces[0])
         self.pieces[0] = 0
 
     def advance(self, work: Work, column: Int32, head: Int32) -> None:
@@ -75,38 +77,13 @@ class SharedDq:
         self.target[0] = self.workspace.locate(work.sequence, work.walked_start, position, head, slab)
         pieces = ceil_div(clamp(work.end - position, 0, self.rows), GROUP)
         self.pieces[0] = select(slab < self.workspace.dim // SLAB, pieces, 0)
-        self.parity[0] ^= 1
-
-    @jit
-    def _add_directly(self, dq: Accumulator) -> None:
-        """ptxas branches around each predicated reduction, so a whole block takes a path with none."""
-        if self.pieces[0] == self.rows // GROUP:
-            self._reduce(dq, self.rows // GROUP)
-        else:
-            self._reduce(dq, self.pieces[0])
+        self.buffer[0] = select(self.buffer[0] == DS_BUFFERS - 1, 0, self.buffer[0] + 1)
 
     def _reduce(self, dq: Accumulator, pieces: Int32 | int) -> None:
         values, address = dq.values(), self.target[0] + Int64(16 * cute.arch.lane_idx())
         code = f"@$5 red.global.add.v4.f32 [$0], {vector(1, 4)};"
         for piece in range(self.rows // GROUP):
             ptx(code, address + piece * PIECE_BYTES, *values[4 * piece : 4 * piece + 4], piece < pieces)
-
-    @jit
-    def _add_staged(self, dq: Accumulator) -> None:
-        """Each warp has its own stretch of the staging buffer, and so waits for no other."""
-        own = self.staging + (warp() - 4) * (self.rows // GROUP * PIECE_BYTES)
-        values = dq.values()
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
-        cute.arch.sync_warp()
-        for piece in cutlass.range_constexpr(self.rows // GROUP):
-            address = own + 16 * cute.arch.lane_idx() + piece * PIECE_BYTES
-            ptx(f"st.shared.v4.f32 [$0], {vector(1, 4)};", address, *values[4 * piece : 4 * piece + 4])
-        cute.arch.fence_view_async_shared()
-        cute.arch.sync_warp()
-        if self.pieces[0] > 0:
-            add = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], $2;"
-            ptx(f"{{ {ELECT} {add} }}", self.target[0], own, self.pieces[0] * PIECE_BYTES)
-            cute.arch.cp_async_bulk_commit_group()
 
     @property
     def _panel(self) -> Int32 | int:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
-from flash3.kernels.config import CHUNK
 from flash3.kernels.forward.consumer import Consumer, Visit
 from flash3.kernels.hopper.dsl import jit, registers, select
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, Packed
@@ -66,6 +65,7 @@ class Promoting(Consumer):
 
     def _promote(self, p: Packed, keys: int, factors: list[Float32]) -> None:
         """O += factors * P V. With `overlap` chunks go in pairs, and one is added while the other runs."""
+        CHUNK = 128 if self.tiling.x & 4 else 64
         dim_v, stride = self.variant.dim_v, CHUNK * (2 if self.tiling.overlap else 1)
         for start in range(0, dim_v, stride):
             # Waiting anew keeps ptxas from starting these products early, in registers that it lacks.

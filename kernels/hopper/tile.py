@@ -13,6 +13,7 @@ from cutlass import Boolean, Constexpr, Int32, cute
 from flash3.kernels.config import PANEL, tile_bytes
 from flash3.kernels.hopper.arena import Arena
 from flash3.kernels.hopper.dsl import jit, ptx, thread, vector
+from flash3.kernels.hopper.fragment import own_row
 
 ROW_BYTES = 2 * PANEL
 
@@ -58,6 +59,12 @@ class Tile:
         code = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {vector(0, 4)}, [$4];"
         return [word for at in self._lane_addresses() for word in ptx(code, at, returns=[Int32] * 4)]
 
+    def read_row(self, half: int) -> list[Int32]:
+        """A quarter of one of this thread's two rows: of every 32 columns, 8 adjacent ones."""
+        row, code = own_row(half), f"ld.shared.v4.b32 {vector(0, 4)}, [$4];"
+        addresses = self._chunks(row, thread() & 3, 32)
+        return [word for at in addresses for word in ptx(code, at, returns=[Int32] * 4)]
+
     def write(self, words: Sequence[Int32]) -> None:
         """Stores a rounded Accumulator in the first 64 rows."""
         code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {vector(1, 4)};"
@@ -84,7 +91,10 @@ class Tile:
 
     def _lane_addresses(self) -> Iterator[Int32]:
         """For each 16 columns, the 16-byte chunk that this lane names in its warp's 16 x 16 piece."""
-        row = (thread() >> 5) * 16 + (thread() & 15)
-        first = self.address + row * ROW_BYTES + ((((thread() >> 4) & 1) ^ (row & 7)) << 4)
-        for column in range(0, self.columns, 16):
+        return self._chunks((thread() >> 5) * 16 + (thread() & 15), (thread() >> 4) & 1, 16)
+
+    def _chunks(self, row: Int32, chunk: Int32, every: int) -> Iterator[Int32]:
+        """The address of one chunk in each `every` columns of a row."""
+        first = self.address + row * ROW_BYTES + ((chunk ^ (row & 7)) << 4)
+        for column in range(0, self.columns, every):
             yield (first ^ (column % PANEL * 2)) + column // PANEL * self.panel_bytes

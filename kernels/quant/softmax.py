@@ -15,7 +15,16 @@ from cutlass import Boolean, Constexpr, Float32, Int32, cute
 from flash3.kernels.hopper.dsl import jit, registers, select
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, across_quad, fold
 from flash3.kernels.quant.format import TOP_WEIGHT
-from flash3.kernels.softmax import FUSED_LIMIT, HEADROOM, LOG2E, TINY_SCALE, exp2, normalise, rounded_product
+from flash3.kernels.softmax import (
+    FUSED_LIMIT,
+    HEADROOM,
+    LOG2E,
+    TINY_SCALE,
+    _paced,
+    exp2,
+    normalise,
+    rounded_product,
+)
 
 LOWEST = -3e38  # finite, so that -inf never meets -inf
 TOP = math.log2(TOP_WEIGHT)
@@ -29,11 +38,12 @@ class BlockSoftmax:
     reference: cute.Tensor  # the level at which a block weighs 1
     total: cute.Tensor  # this thread's share of the sum of weights
     headroom: Constexpr[float]  # how far a level may exceed the reference before that moves
+    x: Constexpr[int]
 
     @staticmethod
-    def create(lazy: bool) -> "BlockSoftmax":
+    def create(lazy: bool, x: int) -> "BlockSoftmax":
         row_scale, reference, total = (registers(2, Float32, 0) for _ in range(3))
-        return BlockSoftmax(row_scale, reference, total, HEADROOM * lazy)
+        return BlockSoftmax(row_scale, reference, total, HEADROOM * lazy, x)
 
     def begin(self, row_scales: list[Float32]) -> None:
         for half in HALVES:
@@ -54,11 +64,12 @@ class BlockSoftmax:
             usual &= (level >= 0.0) & (level <= ceiling)
         if cute.arch.vote_any_sync(~usual):
             self._take_care(s, o, factors, peaks, offsets)
+        trail = []
         for half in cutlass.range_constexpr(2):
-            p = [exp2(score * factors[half] - offsets[half]) for score in s.row(half)]
+            p = _paced(s.row(half), factors[half], offsets[half], self.x, trail)
             s.set_row(half, p)
             weights[half] = exp2(_level(peaks, factors, half) - self.reference[half])
-            self.total[half] += weights[half] * sum(p[1:], p[0])
+            self.total[half] += weights[half] * trail[-1]
         return weights
 
     def finish(self, half: int, used: Boolean) -> tuple[Float32, Float32]:
