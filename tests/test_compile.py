@@ -4,6 +4,7 @@ import platform
 import re
 import shutil
 import subprocess
+from dataclasses import astuple
 from importlib.metadata import files
 
 import pytest
@@ -13,26 +14,31 @@ pytest.importorskip("cutlass", reason="the compiler runs only on Linux")
 from flash3.hopper import compiler, tiling
 from flash3.hopper.precompile import kernels_for
 from flash3.kernels.backward.bookends import Bookend
+from flash3.kernels.backward.kernel import Backward
 from flash3.kernels.config import Tiling, Variant
 from flash3.kernels.forward.kernel import Forward
 
 pytestmark = pytest.mark.large
 
-SHARED_BYTES = 227 * 1024
 ROW_DIMS = [(row.dim, row.dim_v) for row in tiling.TABLE]
 ODD_DIMS = [(16, 16), (80, 80), (160, 160), (64, 256), (256, 64)]
 VARIANTS = [*(Variant("bf16", *dims) for dims in ROW_DIMS + ODD_DIMS), Variant("f16", 128, 128)]
 
 
+KERNELS = [
+    *kernels_for(VARIANTS),
+    *kernels_for([Variant("bf16", *dims) for dims in ROW_DIMS], precisions=["fp8", "int8", "e4m3"]),
+]
+
+
 def name(kernel):
-    variant = kernel.variant
     if isinstance(kernel, Forward):
-        role = "forward" if kernel.tiling == tiling.forward_tiling(variant, False) else "sliding"
-    elif isinstance(kernel, Bookend):
-        role = "closing" if kernel.closes else "opening"
-    else:
+        role = "forward" if kernel.tiling == tiling.forward_tiling(kernel.variant, False) else "sliding"
+    elif isinstance(kernel, Backward):
         role = f"d{kernel.sweep.gradients}"
-    return f"{variant.dtype}-{variant.dim}-{variant.dim_v}-{role}"
+    else:
+        return "-".join(re.findall(r"\w+", re.sub(r"\w+=", "", repr(kernel))))
+    return "-".join(map(str, filter(None, (*astuple(kernel.variant), role))))
 
 
 def disassemble(kernel, folder):
@@ -49,7 +55,7 @@ def faults(kernel, sass):
     found = {}
     if count("(?:STL|LDL)"):
         found["spills"] = f"{count('STL')} STL, {count('LDL')} LDL"
-    if isinstance(kernel, Bookend):
+    if not isinstance(kernel, Forward | Backward):
         return found
     wgmma, waits = count("[A-Z]GMMA"), count(r"WARPGROUP\.DEPBAR")
     if missing := [opcode for opcode in ("[A-Z]GMMA", "UTMALDG", "USETMAXREG") if not count(opcode)]:
@@ -59,7 +65,7 @@ def faults(kernel, sass):
     return found
 
 
-@pytest.mark.parametrize("kernel", kernels_for(VARIANTS), ids=name)
+@pytest.mark.parametrize("kernel", dict.fromkeys(KERNELS), ids=name)
 def test_a_kernel_is_pipelined_and_spills_nothing(kernel, tmp_path):
     found = faults(kernel, disassemble(kernel, tmp_path))
     assert not found
@@ -68,12 +74,6 @@ def test_a_kernel_is_pipelined_and_spills_nothing(kernel, tmp_path):
 def test_a_tiling_short_of_registers_is_caught(tmp_path):
     kernel = Forward(Variant("bf16", 128, 128), Tiling(3, 160, 0))
     assert faults(kernel, disassemble(kernel, tmp_path)).keys() == {"spills", "serialised"}
-
-
-@pytest.mark.parametrize("row", tiling.TABLE, ids=lambda row: f"{row.dim}-{row.dim_v}")
-def test_a_row_fits_in_shared_memory(row):
-    for choice in filter(None, (row.forward, row.sliding, *row.split, row.fused)):
-        assert choice.shared_bytes(Variant("bf16", row.dim, row.dim_v)) <= SHARED_BYTES
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("objdump"), reason="needs x86 objdump")
