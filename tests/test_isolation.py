@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.cases import assert_same_bits, check, dense, full, packed, padded, ragged, run
+from tests.cases import assert_same_bits, check, dense, full, packed, padded, ragged, run, unused_rows
 
 
 @pytest.mark.parametrize("garbage", [math.nan, math.inf, 3e38])
@@ -65,3 +65,12 @@ def test_overflow_in_dout_reaches_every_gradient():
     case.dout[20, 0, 5] = math.inf
     results = run(case, True, causal=True)
     assert not any(results[name][20, 0].isfinite().all() for name in ("dq", "dk", "dv"))
+
+
+def test_unused_rows_are_zero_beside_broken_ones(grad):
+    case = ragged(padded([37, 70], 100))
+    for x in (*case.qkv, case.dout):
+        x[:, 20] = math.inf
+    results = run(case, grad)
+    for name in results.keys() - {"lse"}:
+        assert not results[name].masked_select(unused_rows(results[name], case.spans_q)).any(), name

@@ -41,6 +41,16 @@ def test_inductor(grad):
     verify(case, compute(case, grad, attend=compiled(attend, "inductor"), causal=True), causal=True)
 
 
+@pytest.mark.gpu
+def test_inductor_with_cuda_graphs(grad):
+    torch.compiler.reset()
+    function = torch.compile(attend, fullgraph=True, mode="reduce-overhead")
+    for _ in range(3):  # a warm-up, the capture and a replay
+        torch.compiler.cudagraph_mark_step_begin()
+        case = dense(2, 196)
+        verify(case, compute(case, grad, attend=function, causal=True), causal=True)
+
+
 @pytest.mark.parametrize("layout", ["dense", "packed"])
 def test_opcheck(grad, layout):
     case = BUILDERS[layout](196).map(lambda x: x.transpose(-2, -3).contiguous().transpose(-2, -3))

@@ -1,6 +1,7 @@
 """Tensors as the kernels take them: an address, and a layout that TMA can walk."""
 
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -74,5 +75,14 @@ def _ticket_counter(device: torch.device, stream: int) -> Tensor:
         return torch.zeros(1, dtype=torch.int32, device=device)
     counter = _counters.get((device.index, stream))
     if counter is None:
-        counter = _counters[device.index, stream] = torch.zeros(1, dtype=torch.int32, device=device)
+        # This thread's allocations may be going to a private pool that allows nothing to outlive the call,
+        # as when torch.compile warms a CUDA graph up.
+        with ThreadPoolExecutor(1) as other_thread:
+            counter = other_thread.submit(_zero, torch.cuda.current_stream(device)).result()
+        _counters[device.index, stream] = counter
     return counter
+
+
+def _zero(stream: torch.cuda.Stream) -> Tensor:
+    with torch.cuda.stream(stream):
+        return torch.zeros(1, dtype=torch.int32, device=stream.device)

@@ -14,8 +14,8 @@ from flash3.kernels.backward.layout import Addresses, Call, Geometry
 from flash3.kernels.backward.statistics import RowStatistics
 from flash3.kernels.backward.workspace import GROUP, SLAB, Workspace
 from flash3.kernels.config import Variant
-from flash3.kernels.hopper.dsl import jit, load_global, start_after_previous_kernel, store_global
-from flash3.kernels.hopper.fragment import HALVES, Accumulator, transpose_matrix
+from flash3.kernels.hopper.dsl import jit, load_global, select, start_after_previous_kernel, store_global
+from flash3.kernels.hopper.fragment import HALVES, Accumulator, own_row, transpose_matrix
 from flash3.kernels.hopper.tma import Box
 from flash3.kernels.output import Direct
 from flash3.kernels.schedule import Assignment, Schedule
@@ -66,6 +66,7 @@ class Bookend:
         # The words are 8 x 8 pieces of dQ^T: transposes each, and puts them in a fragment's order.
         words = [transpose_matrix(word) for word in dq.rounded(self.variant.dtype)]
         words = [words[i + j] for i in range(0, len(words), 4) for j in (0, 2, 1, 3)]
+        words = [select(position + own_row(i & 1) < span.used, word, 0) for i, word in enumerate(words)]
         box = Box(item.sequence, span.start + position, item.unit, span.start + span.rows)
         Direct(call.at.dq, call.geometry.dq, OwnRows.unpacked()).write(box, words)
 

@@ -215,10 +215,11 @@ class Consumer:
                 self.owned.ring.release()
 
     def _write(self, work: Work, share: Share) -> None:
+        live = [position < share.used for position in self.rows.positions]
         if self.d_score:
             self.d_score.total.scale(self.walk.call.geometry.scale)
         for gradient in filter(None, (self.d_score, self.d_value)):
-            gradient.output.write(work.target(share), gradient.total.rounded(self.variant.dtype))
+            gradient.output.write(work.target(share), gradient.total.finished(self.variant.dtype, live))
 
     def _read_dout(self, share: Share) -> list[list[Int32]]:
         self.owned.ring.wait()

@@ -112,4 +112,5 @@ class Pipelined(Consumer):
     def _write(self) -> None:
         work, o = self.buffers.queue.recall(1), self.pv.result
         o.scale_rows(self.softmax.rescale)
-        self.output.write(work.target(self.share(work)), o.rounded(self.variant.dtype))
+        live = [~(self.softmax.rescale[half] == 0.0) for half in HALVES]
+        self.output.write(work.target(self.share(work)), o.finished(self.variant.dtype, live))

@@ -97,4 +97,5 @@ class Promoting(Consumer):
             shift = self.scales.shifts.read(row, inside & used & (self.lse.address != 0))
             self.lse.write(row, select(normalisers[half] == 0.0, lse, lse + shift * self.scale), inside)
         self.o.scale_rows(normalisers)
-        self.output.write(work.target(share), self.o.rounded(self.variant.dtype))
+        live = [~(normalisers[half] == 0.0) for half in HALVES]
+        self.output.write(box, self.o.finished(self.variant.dtype, live))

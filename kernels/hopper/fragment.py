@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Constexpr, Float32, Int32, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, cute
 
 from flash3.kernels.hopper.dsl import ptx, registers, select, thread
 
@@ -123,6 +123,10 @@ class Accumulator:
     def rounded(self, dtype: str) -> list[Int32]:
         """Pairs of 16-bit values. Word 2j + half holds columns 8j + own_column() and the next."""
         return pair_up(self.values(), dtype)
+
+    def finished(self, dtype: str, live: Sequence[Boolean]) -> list[Int32]:
+        """`rounded`, with zeros in a row that is not live. Its weights were 0, but 0 * NaN is NaN."""
+        return [select(live[i & 1], word, 0) for i, word in enumerate(self.rounded(dtype))]
 
     def _indices(self, half: int) -> list[int]:
         return [i for i in range(self.columns // 2) if (i >> 1) & 1 == half]

@@ -53,7 +53,7 @@ class Quantiser:
         if cutlass.const_expr(self.dtype != "e4m3"):
             ctas = 2 * ctas + geometry.slots_q.count * geometry.q.heads
         # Two CTAs to an SM let one compute while the other loads, where their blocks fit in its registers.
-        resident = 2 if max(self.dim, self.dim_v) <= 128 else 1
+        resident = 2 if max(self.dim, self.dim_v) <= 128 and not self.restores else 1
         self.flash3_quantise(Call(geometry, at)).launch(
             grid=[ctas],
             block=[32 * WARPS],
