@@ -47,7 +47,7 @@ class Band:
     def apply(
         self,
         scores: Accumulator,
-        rows: tuple[Int32, Int32],
+        rows: list[Int32],
         column: Int32,
         hidden: float = -math.inf,
         used: Int32 | None = None,

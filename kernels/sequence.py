@@ -118,18 +118,29 @@ class RowValues:
 class OwnRows:
     """This thread's two rows, as a position and a head within the tile."""
 
-    positions: tuple[Int32, Int32]
-    heads: tuple[Int32, Int32]
+    packed: Int32 | None  # a byte for each, as registers are short; None if the tile has one head
     limit: Int32  # heads that do not divide 64 leave a few rows at this position, which are nobody's
 
     @staticmethod
     def of(packing: Packing) -> "OwnRows":
         upper, lower = (divide(own_row(half), packing.heads) for half in HALVES)
-        return OwnRows((upper[0], lower[0]), (upper[1], lower[1]), packing.positions)
+        return OwnRows(upper[0] | lower[0] << 8 | upper[1] << 16 | lower[1] << 24, packing.positions)
 
     @staticmethod
     def unpacked() -> "OwnRows":
-        return OwnRows((own_row(0), own_row(1)), (Int32(0), Int32(0)), Int32(ROWS))
+        return OwnRows(None, Int32(ROWS))
+
+    @property
+    def positions(self) -> list[Int32]:
+        return [own_row(half) if self.packed is None else self._byte(half) for half in HALVES]
+
+    @property
+    def heads(self) -> list[Int32]:
+        return [Int32(0) if self.packed is None else self._byte(2 + half) for half in HALVES]
+
+    def _byte(self, index: int) -> Int32:
+        """Not pure, or the compiler would unpack them all ahead of the loops."""
+        return ptx(f"bfe.u32 $0, $1, {8 * index}, 8;", self.packed, returns=[Int32])[0]
 
     def at(self, box: Box, half: int) -> Box:
         return box._replace(row=box.row + self.positions[half], head=box.head + self.heads[half])

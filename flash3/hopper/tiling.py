@@ -60,7 +60,8 @@ TABLE = (
 )
 _SERIAL = Tiling(carry=False)
 EIGHT_BIT = {  # by the largest head dims
-    (128, 128): replace(_SERIAL, warpgroups=3, stages=3, q_stages=2, stage_output=True, pingpong=False, overlap=False),
+    (64, 64): replace(_SERIAL, warpgroups=3, stages=4, q_stages=2, stage_output=True, pingpong=False),
+    (128, 128): replace(_SERIAL, warpgroups=3, stages=4, stage_output=True, pingpong=False),
     (256, 256): replace(_SERIAL, q_stages=2),
 }
 # fmt: on
