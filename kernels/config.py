@@ -11,7 +11,6 @@ SHARED_BYTES = 227 * 1024  # the most that a CTA can have, on every Hopper card
 QUEUE_BYTES = 448
 BARRIER_BYTES = 16  # of one stage of a ring
 SCALE_BYTES = 16  # the two scales of a block of 8-bit keys, padded to the least that TMA copies
-CHUNK = 64  # columns of one 8-bit PV product
 DS_BUFFERS = 3  # of a sweep with a shared dQ
 SPARE_REGISTERS = 8  # the least that a consumer needs besides its matrices
 
@@ -71,7 +70,7 @@ class Tiling:
     overlap: bool = True  # a warpgroup's softmax runs beside its own PV product
     carry: bool = True  # a tile's last PV product and its epilogue overlap the next tile's first step
     lazy_rescale: bool = True  # O is rescaled only when a row's maximum has grown 256-fold
-    x: int = 0
+    paced: bool = False  # the work before each exponential is spread out among the exponentials
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -136,8 +135,8 @@ class Sweep:
     owned_in_registers: bool = False
     stage_output: bool = False
     pingpong: bool = True
-    greedy: bool = False
-    x: str = ""
+    greedy: bool = False  # consumers take 8 more registers from the producer
+    preload: bool = False  # statistics are read while the product that they go with is still running
 
     @property
     def owns_keys(self) -> bool:

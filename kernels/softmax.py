@@ -8,6 +8,7 @@ the rows beside it.
 
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cutlass
@@ -21,6 +22,7 @@ HEADROOM = 8.0  # log2 of the largest weight; FP16 holds it with room to spare
 # rounding would show in the weights, and the reference is subtracted first.
 FUSED_LIMIT = 4096.0
 TINY_SCALE = 2.0**-100  # leaves every weight at exactly 1, as a scale of 0 does, but keeps -inf
+PACE = 8
 ALWAYS = -(1 << 31)
 LOG2E = math.log2(math.e)
 
@@ -29,18 +31,34 @@ def exp2(x: Float32) -> Float32:
     return cute.math.exp2(x, fastmath=True)
 
 
-def _paced(scores, factor, offset, x, trail, total=None):
-    lag, every = {0: (0, 8), 1: (8, 8), 2: (16, 8), 3: (8, 16)}[x & 3]
-    own, weights = offset, []
-    for i, score in enumerate(scores):
-        if lag and i % every == 0 and len(trail) >= lag:
-            own = ptx(
-                "fma.rn.f32 $0, $1, 0f00000000, $2;", trail[-lag], offset, returns=[Float32], pure=True
-            )[0]
-        weights.append(exp2(score * factor - own))
-        total = weights[-1] if total is None else total + weights[-1]
-        trail.append(total)
-    return weights
+def exponentiate(
+    s: Accumulator,
+    factors: Sequence[Float32],
+    offsets: Sequence[Float32],
+    totals: Sequence[Float32],
+    paced: bool,
+) -> list[Float32]:
+    """Turns scores into exp2(score * factor - offset), and returns each row's total with them added.
+
+    Left alone, ptxas issues all the FMAs first, and then waits on the exponential unit with nothing to do.
+    With `paced`, each group of scores is made to depend on the sum of the group before the last.
+    """
+    sums: list[Float32] = []
+    for half in HALVES:
+        offset, total, weights = offsets[half], totals[half], []
+        for i, score in enumerate(s.row(half)):
+            if paced and i % PACE == 0 and len(sums) >= PACE:
+                offset = ptx(
+                    "fma.rn.f32 $0, $1, 0f00000000, $2;",
+                    sums[-PACE],
+                    offsets[half],
+                    returns=[Float32],
+                    pure=True,
+                )[0]
+            weights.append(exp2(score * factors[half] - offset))
+            sums.append(total := total + weights[-1])
+        s.set_row(half, weights)
+    return [sums[len(sums) // 2 - 1], sums[-1]]
 
 
 def rounded_product(a: Float32, b: Float32) -> Float32:
@@ -69,10 +87,10 @@ class Softmax:
     total: cute.Tensor  # this thread's share of the sum of weights
     rescale: cute.Tensor  # what O must be multiplied by
     lazy: Constexpr[bool]
-    x: Constexpr[int]
+    paced: Constexpr[bool]
 
     @staticmethod
-    def create(scale: Float32, lazy: bool, x: int) -> "Softmax":
+    def create(scale: Float32, lazy: bool, paced: bool) -> "Softmax":
         return Softmax(
             natural_scale=scale,
             scale=scale * LOG2E,
@@ -83,7 +101,7 @@ class Softmax:
             total=registers(2, Float32, 0),
             rescale=registers(2, Float32, 0),
             lazy=lazy,
-            x=x,
+            paced=paced,
         )
 
     def begin(self, s: Accumulator) -> None:
@@ -140,12 +158,7 @@ class Softmax:
             s.subtract_from_rows(excess)
 
     def _exponentiate(self, s: Accumulator) -> None:
-        trail = []
-        for half in HALVES:
-            offset = self.offset[half]
-            weights = _paced(s.row(half), self.scale, offset, self.x, trail, self.total[half])
-            s.set_row(half, weights)
-            self.total[half] = trail[-1]
+        self.total[0], self.total[1] = exponentiate(s, [self.scale] * 2, self.offset, self.total, self.paced)
 
 
 def _maximum(s: Accumulator, half: int) -> Float32:

@@ -26,6 +26,7 @@ SWITCHES = [
     {"overlap": False},
     {"carry": False},
     {"lazy_rescale": False},
+    {"paced": True},
 ]
 
 

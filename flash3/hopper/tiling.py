@@ -1,11 +1,12 @@
 """The table of measured tilings, and the choice among its rows."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from flash3.hopper.plan import mean_keys_seen
 from flash3.kernels.config import Sweep, Tiling, Variant
 from flash3.problem import Problem
+
+FUSED_FROM = 2048  # keys that a query must see for the fused sweep to pay for its passes over memory
 
 
 class Row(NamedTuple):
@@ -16,7 +17,6 @@ class Row(NamedTuple):
     forward: Tiling
     split: tuple[Sweep, ...]  # deterministic, and with no workspace
     fused: Sweep | None = None  # five GEMMs in place of seven, but two more passes over memory
-    fused_from: int = 0  # keys that a query must see for that to pay
     sliding: Tiling | None = None  # the forward pass under a sliding window, where it differs
 
 
@@ -30,7 +30,7 @@ TABLE = (
             Sweep("q", 3, 64, stages=6, owned_in_registers=True, stage_output=True, pingpong=False),
             Sweep("kv", 2, 128, 64, stages=3, owned_stages=2, stage_output=True, pingpong=False),
         ),
-        fused=Sweep("qkv", 2, 96, stages=4, greedy=True, x="pd"), fused_from=2048,
+        fused=Sweep("qkv", 2, 96, stages=4, greedy=True, preload=True),
     ),
     Row(
         96, 96,
@@ -39,13 +39,16 @@ TABLE = (
             Sweep("q", 2, 96, 48, owned_in_registers=True, stage_output=True),
             Sweep("kv", 2, 96, 48, stage_output=True),
         ),
-        fused=Sweep("qkv", 2, 80, greedy=True, x="pd"), fused_from=2048,
+        fused=Sweep("qkv", 2, 80, greedy=True, preload=True),
     ),
     Row(
         128, 128,
         forward=Tiling(3, 80, 48, stages=3, stage_output=True),
-        split=(Sweep("q", 2, 128, 64, stage_output=True), Sweep("kv", 2, 80, 48, stage_output=True, greedy=True)),
-        fused=Sweep("qkv", 2, 64, stages=3, greedy=True, x="pd"), fused_from=2048,
+        split=(
+            Sweep("q", 3, 64, stage_output=True),
+            Sweep("kv", 2, 64, stages=3, stage_output=True, preload=True),
+        ),
+        fused=Sweep("qkv", 2, 64, stages=3, greedy=True, preload=True),
     ),
     Row(
         192, 128,
@@ -55,14 +58,13 @@ TABLE = (
     Row(
         256, 256,
         forward=Tiling(2, 80, 48),
-        split=(Sweep("q", 2, 48), Sweep("k", 2, 48), Sweep("v", 2, 80, 48)),
+        split=(Sweep("q", 2, 48), Sweep("k", 2, 48, preload=True), Sweep("v", 2, 80, 48, preload=True)),
     ),
 )
-_SERIAL = Tiling(carry=False)
-EIGHT_BIT = {  # by the largest head dims
-    (64, 64): replace(_SERIAL, warpgroups=3, stages=4, q_stages=2, stage_output=True, pingpong=False),
-    (128, 128): replace(_SERIAL, warpgroups=3, stages=4, stage_output=True, pingpong=False),
-    (256, 256): replace(_SERIAL, q_stages=2),
+EIGHT_BIT = {  # the forward pass, for head dims up to these
+    (64, 64): Tiling(3, stages=4, q_stages=2, stage_output=True, pingpong=False, carry=False),
+    (128, 128): Tiling(3, stages=4, stage_output=True, pingpong=False, carry=False),
+    (256, 256): Tiling(2, q_stages=2, carry=False),
 }
 # fmt: on
 
@@ -85,7 +87,7 @@ def backward_choices(variant: Variant, deterministic: bool) -> list[tuple[Sweep,
 
 def backward_sweeps(variant: Variant, problem: Problem) -> tuple[Sweep, ...]:
     choices = backward_choices(variant, problem.deterministic)
-    return choices[-1] if mean_keys_seen(problem) >= _row(variant).fused_from else choices[0]
+    return choices[-1] if mean_keys_seen(problem) >= FUSED_FROM else choices[0]
 
 
 def _row(variant: Variant) -> Row:

@@ -1,21 +1,22 @@
 """A consumer warpgroup: the gradients of 64 owned rows at a time.
 
-A step takes two turns on the tensor cores: one for S and dP, one for the gradients. Between them it
-recomputes P and forms dS, while the other warpgroup has its turn.
+A step multiplies out S and dP, recomputes P and forms dS, and then takes its turn on the tensor cores for
+the gradients. The turn keeps the warpgroups out of step, so that one's arithmetic meets another's products.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, cute
 
 from flash3.kernels.backward.layout import Side
 from flash3.kernels.backward.statistics import DELTA, LSE, OFFSET, Statistics
 from flash3.kernels.backward.walk import Walk
 from flash3.kernels.backward.workspace import SharedDq
 from flash3.kernels.config import ROWS, Sweep, Variant
-from flash3.kernels.hopper.dsl import jit, ptx, select
+from flash3.kernels.hopper.dsl import jit, select
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, Packed
 from flash3.kernels.hopper.gemm import Gemm
 from flash3.kernels.hopper.ring import Queue, Turns
@@ -24,6 +25,8 @@ from flash3.kernels.output import Output
 from flash3.kernels.sequence import OwnRows
 from flash3.kernels.softmax import recompute, score_gradient, subtract_lse
 from flash3.kernels.work import Share, Work
+
+Statistic = Callable[[], list[Float32]]
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class Consumer:
         work = self.queue.take()
         while work.sequence >= 0:
             share = work.share(work.rank_of(self.index, self.sweep.warpgroups), self.walk.call.partition)
-            self._begin(work, share)
+            self._clear()
             if work.end > work.begin:
                 self._walk(work, share)
             if share.has_rows:
@@ -79,43 +82,29 @@ class Consumer:
     def _step(self, step: Step, width: int) -> None:
         sweep, dtype = self.sweep, self.variant.dtype
         s = Gemm(Accumulator.allocate(width), dtype, self.variant.dim)
-        dp = Gemm(Accumulator.allocate(width), dtype, self.variant.dim_v, accumulate="s" in sweep.x)
+        dp = Gemm(Accumulator.allocate(width), dtype, self.variant.dim_v)
         self.walked.ring.wait()
         score, value = self.walked.score.from_row(step.first), self.walked.value.from_row(step.first)
-        x = sweep.x
         huge = self.statistics.any_huge()
-        if "s" in x:
-            dp.result.assign([-d for d in self.statistics.spread(DELTA, step.first, width)])
-            dp.result.assign(ptx("", updates=dp.result.values()))
-
-        if "2" in x:
-            self.turns.take(step.in_turns)
         s.issue(self._operand(0, step.share), score.T)
-        offsets = self.statistics.spread(OFFSET, step.first, width) if "p" in x else None
+        offsets = self._statistic(OFFSET, step, width)
         if sweep.needs_ds:
             dp.issue(self._operand(1, step.share), value.T)
-        if "2" in x:
-            self.turns.give(step.in_turns)
 
         s.wait(pending=int(sweep.needs_ds))
-        deltas = self.statistics.spread(DELTA, step.first, width) if "D" in x else None
         self._probabilities(s.result, step, huge, offsets)
         products = []
         if sweep.needs_ds:
-            deltas = self.statistics.spread(DELTA, step.first, width) if "d" in x else deltas
+            deltas = self._statistic(DELTA, step, width)
             dp.wait()
-            if "s" in x:
-                deltas = [0.0] * (width // 2)
-            score_gradient(dp.result, s.result, deltas or self.statistics.spread(DELTA, step.first, width))
+            score_gradient(dp.result, s.result, deltas())
             products.append((self.d_score, Packed.of(dp.result, dtype), score))
         if sweep.needs_p:
             products.insert(0, (self.d_value, Packed.of(s.result, dtype), value))
         self._leave_owned(step.last)
-
         if self.dq:
             self.dq.post(products[-1][1].words(width), step.share.rank)
-            if "f" not in x:
-                cute.arch.fence_view_async_shared()
+
         self.turns.take(step.in_turns)
         if self.dq:
             dq = self.dq.issue(self.owned.score)
@@ -123,8 +112,6 @@ class Consumer:
         for gemm, (_, weights, operand) in zip(gemms, products, strict=True):
             gemm.issue(weights, operand)
         if self.dq:
-            if "f" in x:
-                cute.arch.fence_view_async_shared()
             dq.wait(pending=len(gemms))
         self.turns.give(step.in_turns)
 
@@ -135,18 +122,23 @@ class Consumer:
             gemm.wait()
         self.walked.ring.release()
 
+    def _statistic(self, field: int, step: Step, width: int) -> Statistic:
+        """Shared memory is slow behind WGMMAs and reductions, so the read starts here if registers allow."""
+        read = partial(self.statistics.spread, field, step.first, width)
+        return read().copy if self.sweep.preload else read
+
     @jit
-    def _probabilities(self, s: Accumulator, step: Step, huge: Boolean, offsets: Constexpr) -> None:
+    def _probabilities(
+        self, s: Accumulator, step: Step, huge: Boolean, offsets: Constexpr[Statistic]
+    ) -> None:
         share, column, scale = step.share, step.column + step.first, self.walk.call.geometry.scale
         if huge:
             subtract_lse(s, scale, self.statistics.spread(LSE, step.first, s.columns))
-        if cutlass.const_expr(offsets is None):
-            offsets = self.statistics.spread(OFFSET, step.first, s.columns)
-        recompute(s, select(huge, 1.0, scale), offsets)
+        recompute(s, select(huge, 1.0, scale), offsets())
         if share.band.cuts(share.used, column, s.columns) | (share.used < self.rows.limit):
             share.band.apply(s, self.rows.positions, column, hidden=0.0, used=share.used)
 
-    def _begin(self, work: Work, share: Share) -> None:
+    def _clear(self) -> None:
         for gradient in filter(None, (self.d_score, self.d_value)):
             gradient.total.clear()
 
@@ -200,13 +192,12 @@ class Consumer:
             self._step_narrowest(step, needed, widths[1:])
 
     def _skip(self, in_turns: Boolean, last: Boolean) -> None:
-        """Passes the turns and releases the stage, after waiting for it lest it run a lap ahead."""
+        """Passes the turn and releases the stage, after waiting for it lest it run a lap ahead."""
         self._leave_owned(last)
         self.walked.ring.wait()
         self.walked.ring.release()
-        for _ in range(2 if "2" in self.sweep.x else 1):
-            self.turns.take(in_turns)
-            self.turns.give(in_turns)
+        self.turns.take(in_turns)
+        self.turns.give(in_turns)
 
     @jit
     def _leave_owned(self, last: Boolean) -> None:

@@ -54,6 +54,7 @@ class SharedDq:
     def post(self, words: list[Int32], rank: Int32) -> None:
         """Offers this step's dS."""
         self.ds.nth(self.buffer[0]).panel(rank).write_transposed(words)
+        cute.arch.fence_view_async_shared()
 
     def issue(self, k: Tile) -> Gemm:
         """Starts the product of the step before. It must be waited for within the turn."""

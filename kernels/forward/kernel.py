@@ -147,11 +147,11 @@ class Forward:
             "tiling": tiling,
         }
         if scales:
-            softmax = BlockSoftmax.create(tiling.lazy_rescale, tiling.x)
+            softmax = BlockSoftmax.create(tiling.lazy_rescale, tiling.paced)
             return Promoting(**common, softmax=softmax, scales=scales, scale=geometry.scale, o=accumulator)
         return Pipelined(
             **common,
-            softmax=Softmax.create(geometry.scale, tiling.lazy_rescale, tiling.x),
+            softmax=Softmax.create(geometry.scale, tiling.lazy_rescale, tiling.paced),
             p=Packed.allocate(tiling.block_keys),
             pending=registers(1, Int32, 0),
             pv=Gemm(accumulator, variant.dtype, tiling.block_keys, accumulate=True),

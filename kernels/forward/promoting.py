@@ -18,6 +18,8 @@ from flash3.kernels.quant.casts import weights_to_e4m3
 from flash3.kernels.quant.scales import Scales
 from flash3.kernels.quant.softmax import BlockSoftmax
 
+CHUNK = 128  # columns of P V that fit where S was
+
 
 @dataclass(frozen=True)
 class Promoting(Consumer):
@@ -64,15 +66,13 @@ class Promoting(Consumer):
         self.buffers.v.release()
 
     def _promote(self, p: Packed, keys: int, factors: list[Float32]) -> None:
-        """O += factors * P V. With `overlap` chunks go in pairs, and one is added while the other runs."""
-        CHUNK = 128 if self.tiling.x & 4 else 64
-        dim_v, stride = self.variant.dim_v, CHUNK * (2 if self.tiling.overlap else 1)
-        for start in range(0, dim_v, stride):
+        """O += factors * P V. With `overlap` a chunk goes in halves: one is added while the other runs."""
+        dim_v, size = self.variant.dim_v, CHUNK // 2 if self.tiling.overlap else CHUNK
+        for start in range(0, dim_v, CHUNK):
             # Waiting anew keeps ptxas from starting these products early, in registers that it lacks.
-            v, firsts = self.buffers.v.wait(), range(start, min(start + stride, dim_v), CHUNK)
-            chunks = [
-                Gemm(Accumulator.allocate(min(CHUNK, dim_v - first)), "e4m3", keys // 2) for first in firsts
-            ]
+            v, firsts = self.buffers.v.wait(), range(start, min(start + CHUNK, dim_v), size)
+            results = [Accumulator.allocate(min(size, dim_v - first)) for first in firsts]
+            chunks = [Gemm(result, "e4m3", keys // 2) for result in results]
             for first, chunk in zip(firsts, chunks, strict=True):
                 chunk.issue(p, v.from_row(first).T)
             for first, chunk in zip(firsts, chunks, strict=True):

@@ -20,8 +20,8 @@ from flash3.kernels.softmax import (
     HEADROOM,
     LOG2E,
     TINY_SCALE,
-    _paced,
     exp2,
+    exponentiate,
     normalise,
     rounded_product,
 )
@@ -38,12 +38,12 @@ class BlockSoftmax:
     reference: cute.Tensor  # the level at which a block weighs 1
     total: cute.Tensor  # this thread's share of the sum of weights
     headroom: Constexpr[float]  # how far a level may exceed the reference before that moves
-    x: Constexpr[int]
+    paced: Constexpr[bool]
 
     @staticmethod
-    def create(lazy: bool, x: int) -> "BlockSoftmax":
+    def create(lazy: bool, paced: bool) -> "BlockSoftmax":
         row_scale, reference, total = (registers(2, Float32, 0) for _ in range(3))
-        return BlockSoftmax(row_scale, reference, total, HEADROOM * lazy, x)
+        return BlockSoftmax(row_scale, reference, total, HEADROOM * lazy, paced)
 
     def begin(self, row_scales: list[Float32]) -> None:
         for half in HALVES:
@@ -64,12 +64,10 @@ class BlockSoftmax:
             usual &= (level >= 0.0) & (level <= ceiling)
         if cute.arch.vote_any_sync(~usual):
             self._take_care(s, o, factors, peaks, offsets)
-        trail = []
+        sums = exponentiate(s, factors, offsets, [Float32(-0.0)] * 2, self.paced)
         for half in cutlass.range_constexpr(2):
-            p = _paced(s.row(half), factors[half], offsets[half], self.x, trail)
-            s.set_row(half, p)
             weights[half] = exp2(_level(peaks, factors, half) - self.reference[half])
-            self.total[half] += weights[half] * trail[-1]
+            self.total[half] += weights[half] * sums[half]
         return weights
 
     def finish(self, half: int, used: Boolean) -> tuple[Float32, Float32]:
