@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from flash3 import dispatch
+from flash3.hopper import tiling
 from tests.cases import GPU, HOPPER
 
 settings.register_profile(
@@ -44,3 +46,10 @@ def _seed_and_share_the_gpu():
 def grad(request):
     """Runs a test twice: on the forward pass alone, then with gradients."""
     return request.param
+
+
+@pytest.fixture
+def fused(monkeypatch):
+    """Makes short sequences take the backward sweep that long ones do, unless they are deterministic."""
+    monkeypatch.setattr(tiling, "FUSED_FROM", 0)
+    monkeypatch.setattr(dispatch, "_plans", {})

@@ -44,6 +44,7 @@ def test_repeats_give_the_same_bits(grad, dim, scenario):
 
 @pytest.mark.gpu
 @pytest.mark.large
+@pytest.mark.usefixtures("fused")
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_thousand_repeats_beside_a_busy_stream(grad, deterministic):
     case = ragged(packed([900, 0, 33, 150, 520] * 3), heads=8, heads_kv=2, dim=128)

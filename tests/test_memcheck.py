@@ -26,7 +26,7 @@ def launch_everything(dim):
         for mask in MASKS:
             compute(each, True, **mask)
             with (
-                patch.object(tiling, "mean_keys_seen", lambda _: 2**20),
+                patch.object(tiling, "FUSED_FROM", 0),
                 patch.object(dispatch, "_plans", {}),
             ):
                 compute(each, True, **mask)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import flash3
-from flash3 import Tiling, dispatch
+from flash3 import Tiling
 from flash3.hopper import tiling
 from flash3.kernels.config import SHARED_BYTES, Variant
 from tests.cases import check, dense, packed, ragged
@@ -35,13 +35,6 @@ def awkward(**sizes):
     queries = packed([0, 1, 700, 65, 130, 9, 400], used=[0, 1, 651, 65, 0, 9, 400], before=3, after=5)
     keys = packed([5, 300, 810, 0, 64, 3, 257], used=[5, 300, 777, 0, 64, 3, 257], after=11)
     return ragged(queries, keys, heads=6, heads_kv=2, **sizes)
-
-
-@pytest.fixture
-def fused(monkeypatch):
-    """Makes short sequences take the backward sweep that long ones do."""
-    monkeypatch.setattr(tiling, "mean_keys_seen", lambda problem: 2**20)
-    monkeypatch.setattr(dispatch, "_plans", {})
 
 
 def test_the_table_fits_every_pair_of_head_dims():
