@@ -24,19 +24,19 @@ class Row(NamedTuple):
 TABLE = (
     Row(
         64, 64,
-        forward=Tiling(3, 128, 64, stages=4, q_stages=2, stage_output=True, pingpong=False),
+        forward=Tiling(3, 128, 64, stages=4, q_stages=2, stage_output=True, pingpong=False, paced=True),
         sliding=Tiling(3, 96, 32, stages=4, q_in_registers=True, stage_output=True, pingpong=False),
         split=(
             Sweep("q", 3, 64, stages=6, owned_in_registers=True, stage_output=True, pingpong=False),
             Sweep("kv", 2, 128, 64, stages=3, owned_stages=2, stage_output=True, pingpong=False),
         ),
-        fused=Sweep("qkv", 2, 96, stages=4, greedy=True, preload=True),
+        fused=Sweep("qkv", 2, 96, stages=4, owned_in_registers=True, greedy=True),
     ),
     Row(
         96, 96,
         forward=Tiling(3, 96, 32, stages=3),
         split=(
-            Sweep("q", 2, 96, 48, owned_in_registers=True, stage_output=True),
+            Sweep("q", 3, 64, stage_output=True),
             Sweep("kv", 2, 96, 48, stage_output=True),
         ),
         fused=Sweep("qkv", 2, 80, greedy=True, preload=True),
@@ -45,8 +45,8 @@ TABLE = (
         128, 128,
         forward=Tiling(3, 80, 48, stages=3, stage_output=True),
         split=(
-            Sweep("q", 3, 64, stage_output=True),
-            Sweep("kv", 2, 64, stages=3, stage_output=True, preload=True),
+            Sweep("q", 2, 128, 64, stage_output=True),
+            Sweep("kv", 2, 64, 32, stages=3, stage_output=True, pingpong=False, preload=True),
         ),
         fused=Sweep("qkv", 2, 64, stages=3, greedy=True, preload=True),
     ),
@@ -58,13 +58,17 @@ TABLE = (
     Row(
         256, 256,
         forward=Tiling(2, 80, 48),
-        split=(Sweep("q", 2, 48), Sweep("k", 2, 48, preload=True), Sweep("v", 2, 80, 48, preload=True)),
+        split=(
+            Sweep("q", 2, 48),
+            Sweep("k", 2, 48, pingpong=False, preload=True),
+            Sweep("v", 2, 80, 48, preload=True),
+        ),
     ),
 )
 EIGHT_BIT = {  # the forward pass, for head dims up to these
-    (64, 64): Tiling(3, stages=4, q_stages=2, stage_output=True, pingpong=False, carry=False),
-    (128, 128): Tiling(3, stages=4, stage_output=True, pingpong=False, carry=False),
-    (256, 256): Tiling(2, q_stages=2, carry=False),
+    (64, 64): Tiling(3, stages=4, q_stages=2, stage_output=True, pingpong=False, carry=False, paced=True),
+    (128, 128): Tiling(3, stages=4, stage_output=True, carry=False, paced=True),
+    (256, 256): Tiling(2, q_stages=2, carry=False, paced=True),
 }
 # fmt: on
 
