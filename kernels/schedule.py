@@ -44,9 +44,8 @@ class Schedule:
     window: cute.Tensor
     begin: cute.Tensor
     end: cute.Tensor
-    ascending: Constexpr[
-        bool
-    ]  # under a causal mask the longest tile of keys is the first, of queries the last
+    # Under a causal mask the longest tile of keys is the first, and of queries the last.
+    ascending: Constexpr[bool]
 
     @staticmethod
     def create(order: Order, sequences: Sequences, counter: Int64, ascending: bool = False) -> "Schedule":

@@ -135,9 +135,8 @@ def test_the_round_trip_is_the_simulated_one(layout, mode, sizes):
     for name, spans in (("q", case.spans_q), ("k", case.spans_k), ("v", case.spans_k)):
         x, y = getattr(actual, name), getattr(wanted, name)
         assert (x.shape, x.dtype) == (y.shape, y.dtype), name
-        allowed = (
-            0.002 if name != "v" and problem.recipe.format == "int8" else 0.005
-        )  # a fifth of the rounding
+        # A fifth of the rounding.
+        allowed = 0.002 if name != "v" and problem.recipe.format == "int8" else 0.005
         assert rms(used(x, spans) - used(y, spans)) < allowed * rms(used(y, spans)), name
     if wanted.centre is None:
         assert actual.centre is actual.shift is None

@@ -63,8 +63,7 @@ class ForwardPass:
 
     def _geometry(self, operands: Sequence[Tensor], scale: float) -> Any:
         problem = self.problem
-        layouts = (
-            layout(x)._replace(columns=x.shape[-1] * x.itemsize // 2) for x in operands
-        )  # as tiles count
+        # Tiles count 16-bit columns, whatever the operand's type.
+        layouts = (layout(x)._replace(columns=x.shape[-1] * x.itemsize // 2) for x in operands)
         slots = plan.slots(problem.batch, problem.rows_k, problem.packed_k, KEY_BLOCK)
         return compiler.constant(Geometry._make((*layouts, row_layout(problem), self.cut, slots, scale)))

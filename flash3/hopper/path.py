@@ -24,8 +24,7 @@ class HopperPath:
     def describe(self) -> str:
         cut = plan.cut_queries(self.problem, self.tiling.warpgroups, self.card.multi_processor_count)
         source = "as given" if self.problem.tiling else "from the table, by head dim and mask"
-        wide = plan.variant_of(self.problem.out_dtype, self.problem.dim, self.problem.dim_v)
-        sweeps = tiling.backward_sweeps(wide, self.problem)
+        sweeps = tiling.backward_sweeps(self.variant, self.problem)
         return (
             f"Forward: {self.tiling}, {source}\n"
             f"  {cut.ctas} CTAs; a tile is {cut.order[1]} rows of {cut.packing[0]} query head(s)\n"
@@ -58,9 +57,8 @@ class HopperPath:
         problem = self.problem
         if out is None:
             out = torch.empty(problem.out_shape, dtype=problem.out_dtype, device=problem.device)
-        return out.zero_(), out.new_full(
-            problem.lse_shape, -math.inf, dtype=torch.float32
-        ) if need_lse else None
+        lse = out.new_full(problem.lse_shape, -math.inf, dtype=torch.float32) if need_lse else None
+        return out.zero_(), lse
 
     @cached_property
     def _forward(self) -> Callable[..., tuple[Tensor, Tensor | None]]:

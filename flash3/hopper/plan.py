@@ -6,7 +6,7 @@ import torch
 
 from flash3.kernels.config import ROWS, STEP, Variant
 from flash3.kernels.quant.format import padded
-from flash3.problem import Problem
+from flash3.problem import E4M3, Problem
 from flash3.recipe import Recipe
 
 MAX_DIM = 256
@@ -32,7 +32,7 @@ def variant_of(dtype: torch.dtype, dim: int, dim_v: int, recipe: Recipe | None =
             f"the Hopper kernels take head dims up to {MAX_DIM}, got {dim} for q and {dim_v} for v"
         )
     name, dim_v = "f16" if dtype == torch.float16 else "bf16", ceil_div(dim_v, STEP) * STEP
-    if recipe is not None or dtype == torch.float8_e4m3fn:
+    if recipe is not None or dtype == E4M3:
         return Variant(name, padded(dim), dim_v, recipe.format if recipe else "e4m3")
     return Variant(name, ceil_div(dim, STEP) * STEP, dim_v)
 
@@ -81,11 +81,11 @@ def slots(batch: int, rows: int, packed: bool, size: int) -> tuple[int, int]:
 
 
 def mean_rows_q(problem: Problem) -> int:
-    return ceil_div(problem.rows_q, max(problem.batch, 1)) if problem.packed_q else problem.rows_q
+    return _mean_rows(problem.batch, problem.rows_q, problem.packed_q)
 
 
 def mean_rows_k(problem: Problem) -> int:
-    return ceil_div(problem.rows_k, max(problem.batch, 1)) if problem.packed_k else problem.rows_k
+    return _mean_rows(problem.batch, problem.rows_k, problem.packed_k)
 
 
 def mean_keys_seen(problem: Problem) -> int:
@@ -97,6 +97,10 @@ def mean_keys_seen(problem: Problem) -> int:
 
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
+
+
+def _mean_rows(batch: int, rows: int, packed: bool) -> int:
+    return ceil_div(rows, max(batch, 1)) if packed else rows
 
 
 def _tiles(batch: int, rows: int, packed: bool, tile_rows: int) -> int:

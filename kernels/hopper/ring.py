@@ -5,6 +5,7 @@ from typing import Any
 
 from cutlass import AddressSpace, Boolean, Constexpr, Int32, Int64, cute
 
+from flash3.kernels.config import BARRIER_BYTES
 from flash3.kernels.hopper.arena import Arena
 from flash3.kernels.hopper.dsl import ELECT, jit, ptx, registers, select, vector
 from flash3.kernels.hopper.tile import Tile
@@ -24,12 +25,12 @@ class Ring:
     @staticmethod
     def create(arena: Arena, stages: int, readers: int, writers: int = 1, copies: int = 1) -> "Ring":
         """`readers` and `writers` count warps. The CTA must synchronise before it uses the ring."""
-        ring = Ring(arena.take(16 * stages * copies), registers(1, Int32, 0), stages)
+        ring = Ring(arena.take(BARRIER_BYTES * stages * copies), registers(1, Int32, 0), stages)
         ring._initialise(stages * copies, readers, writers)
         return ring
 
     def copy(self, index: Int32 | int) -> "Ring":
-        return Ring(self.barriers + index * 16 * self.stages, registers(1, Int32, 0), self.stages)
+        return Ring(self.barriers + index * BARRIER_BYTES * self.stages, registers(1, Int32, 0), self.stages)
 
     @property
     def stage(self) -> Int32:
@@ -39,7 +40,7 @@ class Ring:
 
     @property
     def full(self) -> Int32:
-        return self.barriers + 16 * self.stage
+        return self.barriers + BARRIER_BYTES * self.stage
 
     def acquire(self) -> None:
         cute.arch.mbarrier_wait(_barrier(self.full + 8), self._lap ^ 1)
@@ -79,8 +80,8 @@ class Ring:
     def _initialise(self, count: Constexpr[int], readers: Constexpr[int], writers: Constexpr[int]) -> None:
         index = cute.arch.thread_idx()[0]
         if index < count:
-            cute.arch.mbarrier_init(_barrier(self.barriers + 16 * index), writers)
-            cute.arch.mbarrier_init(_barrier(self.barriers + 16 * index + 8), readers)
+            cute.arch.mbarrier_init(_barrier(self.barriers + BARRIER_BYTES * index), writers)
+            cute.arch.mbarrier_init(_barrier(self.barriers + BARRIER_BYTES * index + 8), readers)
 
 
 def _barrier(address: Int32) -> cute.Pointer:
