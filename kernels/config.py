@@ -11,6 +11,7 @@ SHARED_BYTES = 227 * 1024  # the most that a CTA can have, on every Hopper card
 QUEUE_BYTES = 448
 BARRIER_BYTES = 16  # of one stage of a ring
 SCALE_BYTES = 16  # the two scales of a block of 8-bit keys, padded to the least that TMA copies
+ONES = 8  # columns of ones after those of an 8-bit V, so that the product with P also sums P's rows
 DS_BUFFERS = 3  # of a sweep with a shared dQ
 SPARE_REGISTERS = 8  # the least that a consumer needs besides its matrices
 
@@ -52,7 +53,7 @@ class Variant:
 
     def v_tile(self, keys: int) -> tuple[int, int]:
         """Rows and columns. An 8-bit WGMMA cannot transpose, so its V is stored transposed."""
-        return (self.dim_v, keys // 2) if self.format else (keys, self.dim_v)
+        return (self.dim_v + ONES, keys // 2) if self.format else (keys, self.dim_v)
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,18 @@ class Tiling:
     carry: bool = True  # a tile's last PV product and its epilogue overlap the next tile's first step
     lazy_rescale: bool = True  # O is rescaled only when a row's maximum has grown 256-fold
     paced: bool = False  # the work before each exponential is spread out among the exponentials
+    chunk_columns: int = 72  # the most that one 8-bit P V product takes
 
     @property
     def widths(self) -> tuple[int, ...]:
         """The widths that a step comes in, narrowest first."""
         return _widths(self.block_keys, self.narrow_keys)
+
+    def chunks(self, variant: Variant) -> list[range]:
+        """The columns of an 8-bit V and its ONES, in nearly equal parts."""
+        eights = (variant.dim_v + ONES) // 8
+        count = -(-8 * eights // self.chunk_columns)
+        return [range(i * eights // count * 8, (i + 1) * eights // count * 8) for i in range(count)]
 
     def shared_bytes(self, variant: Variant) -> int:
         kv = tile_bytes(self.block_keys, variant.qk_columns) + tile_bytes(*variant.v_tile(self.block_keys))
@@ -93,6 +101,7 @@ class Tiling:
             "narrow_keys": range(0, 257, STEP),
             "stages": range(2, 17),
             "q_stages": range(1, 5),
+            "chunk_columns": range(8, 257, 8),
         }
         for name, allowed in ranges.items():
             if not isinstance(value := getattr(self, name), int) or value not in allowed:
@@ -100,10 +109,11 @@ class Tiling:
                 raise ValueError(
                     f"tiling.{name} must be {kind} from {allowed[0]} to {allowed[-1]}, got {value!r}"
                 )
-        if variant.format and (self.block_keys != KEY_BLOCK or self.narrow_keys % DEPTH or self.carry):
+        fits_8_bits = self.block_keys == KEY_BLOCK and not (self.narrow_keys % DEPTH or self.carry or self.paced)
+        if variant.format and not fits_8_bits:
             raise ValueError(
-                f"an 8-bit tiling needs block_keys={KEY_BLOCK}, narrow_keys a multiple of {DEPTH} "
-                f"and carry=False, got {self}"
+                f"an 8-bit tiling needs block_keys={KEY_BLOCK}, narrow_keys a multiple of {DEPTH}, "
+                f"carry=False and paced=False, got {self}"
             )
         s_and_p = self.block_keys // 2 + self.block_keys // (8 if variant.format else 4)
         matrices = variant.dim_v // 2 + s_and_p + self.q_in_registers * variant.qk_columns // 4

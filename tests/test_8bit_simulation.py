@@ -45,8 +45,10 @@ def one_head(q, k, v, recipe, **mask):
     lse, weights = s.logsumexp(1, keepdim=True), []
     for block in s.split(128, 1):
         top = block.amax(1, keepdim=True)
-        weights.append((256 * (block - top).exp()).to(E4M3).float() / 256 * (top - lse).exp())
-    return torch.cat(weights, 1).nan_to_num() @ v, lse[:, 0] + scale * shift
+        codes = (126 + 8 * (block - top) / math.log(2)).nan_to_num().clamp(min=0).round()
+        weights.append(codes.to(torch.uint8).view(E4M3).float() * (top - lse).exp())
+    weights = torch.cat(weights, 1)
+    return weights @ v / weights.sum(1, keepdim=True), lse[:, 0] + scale * shift
 
 
 @pytest.mark.parametrize("recipe", EVERY_RECIPE, ids=str)

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from flash3.kernels.quant.format import CENTRE_SAMPLES, LARGEST, LEAST_PEAK, SIGNS, TOP_WEIGHT, padded
+from flash3.kernels.quant.format import CENTRE_SAMPLES, CODES_PER_OCTAVE, LARGEST, LEAST_PEAK, SIGNS, TOP_CODE, padded
 from flash3.portable.sequences import Sequences, take
 
 
@@ -44,9 +44,10 @@ def round_rows(x: Tensor, format: str, sequences: Sequences, span: int) -> Tenso
 
 
 def round_weights(p: Tensor) -> Tensor:
-    """One block's softmax weights as e4m3 holds them, with each row's largest at TOP_WEIGHT."""
+    """One block's softmax weights as e4m3 holds them: each one's byte is its rounded logarithm."""
     top = p.amax(-1, keepdim=True).clamp_(min=torch.finfo(p.dtype).tiny)
-    return _round(p / top * TOP_WEIGHT, "e4m3").mul_(top / TOP_WEIGHT)
+    codes = ((p / top).log2_() * CODES_PER_OCTAVE + TOP_CODE).nan_to_num_(0).clamp_(min=0).round_()
+    return codes.to(torch.uint8).view(torch.float8_e4m3fn).to(p.dtype).mul_(top / LARGEST["e4m3"])
 
 
 def _round(x: Tensor, format: str) -> Tensor:

@@ -21,10 +21,10 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """Online softmax of scaled queries over the blocks, normalised once at the end. Returns (out, lse).
 
-    `rounded` changes the weights that multiply v, and not those that are summed.
+    `rounded` changes the weights by which v is averaged, and not those of the LSE.
     """
     out = q.new_zeros((*q.shape[:-1], dim_v))
-    row_sum = q.new_zeros((*q.shape[:-1], 1))
+    row_sum, rounded_sum = q.new_zeros((2, *q.shape[:-1], 1))
     row_max = torch.full_like(row_sum, torch.finfo(q.dtype).min)  # finite, so that no -inf meets -inf
     for k, v, hidden in blocks:
         s = q @ k.mT
@@ -34,9 +34,13 @@ def attend(
         rescale = (row_max - new_max).exp_()
         p = s.sub_(new_max).exp_()
         row_sum.mul_(rescale).add_(p.sum(-1, keepdim=True))
-        out.mul_(rescale).add_(_product(rounded(p) if rounded else p, v, hidden))
+        if rounded:
+            p = rounded(p)
+            rounded_sum.mul_(rescale).add_(p.sum(-1, keepdim=True))
+        out.mul_(rescale).add_(_product(p, v, hidden))
         row_max = new_max
-    return out.div_(row_sum.masked_fill(row_sum == 0, 1)), row_max + row_sum.log()
+    total = rounded_sum if rounded else row_sum
+    return out.div_(total.masked_fill(total == 0, 1)), row_max + row_sum.log()
 
 
 def gradients(

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import GridConstant, Int32, Int64, cute
+from cutlass import Boolean, GridConstant, Int32, Int64, cute
 from cutlass.experimental.cuda.tensor_map import TensorMap
 
-from flash3.kernels.config import ROWS, Tiling, Variant, register_split
+from flash3.kernels.config import ONES, ROWS, Tiling, Variant, register_split
 from flash3.kernels.forward.layout import Buffers, Geometry
 from flash3.kernels.forward.pipelined import Pipelined
 from flash3.kernels.forward.producer import Producer
@@ -22,6 +23,8 @@ from flash3.kernels.quant.softmax import BlockSoftmax
 from flash3.kernels.sequence import OwnRows, RowValues, Sequences
 from flash3.kernels.softmax import Softmax
 from flash3.kernels.work import Dispatcher
+
+E4M3_ONES = 0x38383838
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,8 @@ class Forward:
         buffers = Buffers.allocate(self.variant, tiling)
         # Heads that do not divide 64 leave rows that no load fills. Junk there would keep softmax alarmed.
         buffers.q.first.clear(tiling.warpgroups * tiling.q_stages, when=box_rows < ROWS)
+        for stage in cutlass.range_constexpr(tiling.stages if self.variant.format else 0):
+            buffers.v.first.nth(stage).from_row(self._v_rows).fill(ONES, E4M3_ONES, when=Boolean(True))
         start_after_previous_kernel()
 
         scales = self._scales(geometry, buffers, scale_addresses)
@@ -111,7 +116,7 @@ class Forward:
 
     @property
     def _v_rows(self) -> int:
-        return self.variant.v_tile(self.tiling.block_keys)[0]
+        return self.variant.dim_v if self.variant.format else self.tiling.block_keys
 
     def _scales(self, geometry: Geometry, buffers: Buffers, at: ScaleAddresses) -> Scales | None:
         if buffers.scales is None:
@@ -147,7 +152,7 @@ class Forward:
             "tiling": tiling,
         }
         if scales:
-            softmax = BlockSoftmax.create(tiling.lazy_rescale, tiling.paced)
+            softmax = BlockSoftmax.create(lse != 0, tiling.lazy_rescale)
             return Promoting(**common, softmax=softmax, scales=scales, scale=geometry.scale, o=accumulator)
         return Pipelined(
             **common,

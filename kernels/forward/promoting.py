@@ -14,11 +14,9 @@ from flash3.kernels.forward.consumer import Consumer, Visit
 from flash3.kernels.hopper.dsl import jit, registers, select
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, Packed
 from flash3.kernels.hopper.gemm import Gemm
-from flash3.kernels.quant.casts import weights_to_e4m3
+from flash3.kernels.quant.casts import codes_to_operand
 from flash3.kernels.quant.scales import Scales
 from flash3.kernels.quant.softmax import BlockSoftmax
-
-CHUNK = 128  # columns of P V that fit where S was
 
 
 @dataclass(frozen=True)
@@ -59,25 +57,29 @@ class Promoting(Consumer):
 
         self.turns.take(visit.in_turns)
         weights = self.softmax.update(s, cute.math.abs(scale), self.o)
-        p = weights_to_e4m3(s)
+        p = codes_to_operand(s)
         self.turns.give(visit.in_turns)
 
-        self._promote(p, width, [weights[0] * v_scale, weights[1] * v_scale])
+        sums = self._promote(p, width, [weights[0] * v_scale, weights[1] * v_scale])
         self.buffers.v.release()
+        self.softmax.add(sums, weights)
 
-    def _promote(self, p: Packed, keys: int, factors: list[Float32]) -> None:
-        """O += factors * P V. With `overlap` a chunk goes in halves: one is added while the other runs."""
-        dim_v, size = self.variant.dim_v, CHUNK // 2 if self.tiling.overlap else CHUNK
-        for start in range(0, dim_v, CHUNK):
-            # Waiting anew keeps ptxas from starting these products early, in registers that it lacks.
-            v, firsts = self.buffers.v.wait(), range(start, min(start + CHUNK, dim_v), size)
-            results = [Accumulator.allocate(min(size, dim_v - first)) for first in firsts]
-            chunks = [Gemm(result, "e4m3", keys // 2) for result in results]
-            for first, chunk in zip(firsts, chunks, strict=True):
-                chunk.issue(p, v.from_row(first).T)
-            for first, chunk in zip(firsts, chunks, strict=True):
-                chunk.wait(pending=int(chunk is not chunks[-1]))
-                self.o.add(first, chunk.result, factors)
+    def _promote(self, p: Packed, keys: int, factors: list[Float32]) -> list[Float32]:
+        """O += factors * P V. With `overlap`, one chunk is added while the next is multiplied.
+
+        Returns P's row sums, which come from the columns of ones that follow V's.
+        """
+        spans, ahead = self.tiling.chunks(self.variant), int(self.tiling.overlap)
+        chunks = [Gemm(Accumulator.allocate(len(span)), "e4m3", keys // 2) for span in spans]
+        for i in range(-ahead, len(chunks)):
+            if i + ahead < len(chunks):
+                # Waiting anew keeps ptxas from starting a product early, in registers that it lacks.
+                v = self.buffers.v.wait() if i or not ahead else self.buffers.v.current
+                chunks[i + ahead].issue(p, v.from_row(spans[i + ahead].start).T)
+            if i >= 0:
+                chunks[i].wait(pending=min(ahead, len(chunks) - 1 - i))
+                self.o.add(spans[i].start, chunks[i].result, factors)
+        return [chunks[-1].result.row(half)[-1] for half in HALVES]
 
     def _begin(self) -> None:
         work = self.buffers.queue.recall(0)

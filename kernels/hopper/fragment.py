@@ -110,8 +110,8 @@ class Accumulator:
             self.set_row(half, [value - amount for value in self.row(half)])
 
     def add(self, column: int, other: "Accumulator", factors: Sequence[Float32]) -> None:
-        """Adds a narrower matrix from a column on, with a factor for each row."""
-        for i, value in enumerate(other.values()):
+        """Adds what fits of another matrix from a column on, with a factor for each row."""
+        for i, value in enumerate(other.values()[: (self.columns - column) // 2]):
             self.data[column // 2 + i] += value * factors[(i >> 1) & 1]
 
     def scale(self, factor: Float32) -> None:

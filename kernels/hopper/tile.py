@@ -81,13 +81,17 @@ class Tile:
             ptx(code, first + 4 * i * ROW_BYTES, *words[i : i + 4])
 
     @jit
-    def clear(self, count: Constexpr[int], when: Boolean) -> None:
-        """The whole CTA zeroes this tile and those after it."""
+    def fill(self, rows: Constexpr[int], word: Constexpr[int], when: Boolean) -> None:
+        """The whole CTA sets this many rows of panels, from the tile's first on."""
         if when:
-            size, threads = count * tile_bytes(self.rows, self.columns), cute.arch.block_dim()[0]
-            for offset in cutlass.range(16 * cute.arch.thread_idx()[0], size, 16 * threads, unroll=1):
-                ptx("st.shared.v4.b32 [$0], {0, 0, 0, 0};", self.address + offset)
+            threads, words = cute.arch.block_dim()[0], ", ".join([str(word)] * 4)
+            for offset in cutlass.range(16 * cute.arch.thread_idx()[0], rows * ROW_BYTES, 16 * threads, unroll=1):
+                ptx(f"st.shared.v4.b32 [$0], {{{words}}};", self.address + offset)
             cute.arch.fence_view_async_shared()
+
+    def clear(self, count: int, when: Boolean) -> None:
+        """Zeroes this tile and those after it."""
+        self.fill(count * tile_bytes(self.rows, self.columns) // ROW_BYTES, 0, when)
 
     def _lane_addresses(self) -> Iterator[Int32]:
         """For each 16 columns, the 16-byte chunk that this lane names in its warp's 16 x 16 piece."""

@@ -7,19 +7,16 @@ from cutlass import Float32, Int32
 from flash3.kernels.hopper.dsl import ptx, registers
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, Packed, unpack
 
-ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which the low bits then hold
-
 
 def pack(values: Sequence[Float32], kind: str) -> list[Int32]:
-    """Rounds to nearest. For int8 the values must be in range."""
-    if kind == "int8":
-        values = [(value + ROUNDER).bitcast(Int32) for value in values]
-        code = (
-            ".reg .b32 a, b; prmt.b32 a, $1, $2, 0x40; prmt.b32 b, $3, $4, 0x40; prmt.b32 $0, a, b, 0x5410;"
-        )
-    else:
+    """Rounds to nearest, and saturates. `kind` is "e4m3", "int8" or "uint8"."""
+    if kind == "e4m3":
         cast = "cvt.rn.satfinite.e4m3x2.f32"
         code = f".reg .b16 a, b; {cast} a, $2, $1; {cast} b, $4, $3; mov.b32 $0, {{a, b}};"
+    else:  # ptxas makes two instructions of these six
+        join = f"cvt.pack.sat.{'s8' if kind == 'int8' else 'u8'}.s32.b32"
+        code = ".reg .b32 n<5>; " + "".join(f"cvt.rni.s32.f32 n{i}, ${i}; " for i in range(1, 5))
+        code += f"{join} n0, n4, n3, 0; {join} $0, n2, n1, n0;"
     groups = (values[i : i + 4] for i in range(0, len(values), 4))
     return [ptx(f"{{ {code} }}", *group, returns=[Int32], pure=True)[0] for group in groups]
 
@@ -38,10 +35,10 @@ def rounded(values: Sequence[Float32], kind: str) -> list[Float32]:
     return unpack(widen(pack(values, kind)), "f16")
 
 
-def weights_to_e4m3(p: Accumulator) -> Packed:
+def codes_to_operand(codes: Accumulator) -> Packed:
     """As an 8-bit operand a thread holds 4 adjacent keys of every 16, and in an accumulator two pairs that
     are 8 apart. No thread trades any: V's keys are stored in the order that this gives them."""
-    upper, lower = (pack(p.row(half), "e4m3") for half in HALVES)
-    packed = Packed(registers(p.columns // 8, Int32))
+    upper, lower = (pack(codes.row(half), "uint8") for half in HALVES)
+    packed = Packed(registers(codes.columns // 8, Int32))
     packed.assign([word for pair in zip(upper, lower, strict=True) for word in pair])
     return packed

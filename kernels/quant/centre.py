@@ -27,7 +27,7 @@ from flash3.kernels.quant.format import CENTRE_SAMPLES
 from flash3.kernels.quant.layout import CENTRE_COLUMNS, Addresses, Call, Geometry
 
 WARPS = CENTRE_COLUMNS // 32  # a lane sums 8 columns of its warp's rows; then a thread finishes one column
-IN_FLIGHT = 8
+IN_FLIGHT = 16
 SHARED_BYTES = WARPS * CENTRE_COLUMNS * 4
 
 

@@ -45,6 +45,7 @@ class Quantiser:
     dim_v: int
     format: str = "e4m3"
     rotates: bool = False
+    centres: bool = False
     restores: bool = False
 
     @jit
@@ -96,10 +97,13 @@ class Quantiser:
 
         x = Accumulator.allocate(dim)  # for its two rows; the columns are in the order of OwnRows.read
         words = [rows.read(getattr(at, name), getattr(geometry, name), source, half, dim) for half in HALVES]
+        centre = self._read_centre(name, call, source) if self.centres and name != "v" else None
         for half in HALVES:
             x.set_row(half, unpack(words[half], self.dtype))
-        if name != "v":
-            self._centre(name, call, x, source)
+        if centre and name == "q":
+            _note_shifts(call, x, centre, source)
+        elif centre:
+            _subtract_centre(x, centre, source)
         for half in HALVES if rotates else ():
             x.set_row(half, transform(flip_signs(x.row(half))))
 
@@ -130,32 +134,24 @@ class Quantiser:
             lower = upper
         return [upper, lower]
 
-    @jit
-    def _centre(self, name: Constexpr[str], call: Call, x: Accumulator, box: Box) -> None:
-        if call.at.centres != 0:
-            (self._note_shifts if name == "q" else self._subtract_centre)(call, x, box)
-
-    def _subtract_centre(self, call: Call, k: Accumulator, box: Box) -> None:
-        centre = self._read_centre(call, box.batch, box.head)
-        for half in HALVES:
-            present = select(OwnRows.unpacked().inside(box, half), Float32(1.0), Float32(0.0))
-            k.set_row(half, [value - present * mean for value, mean in zip(k.row(half), centre, strict=True)])
-
-    def _note_shifts(self, call: Call, q: Accumulator, box: Box) -> None:
-        rows, geometry = OwnRows.unpacked(), call.geometry
-        head_kv = divide(box.head, divide(geometry.q.heads, geometry.k.heads)[0])[0]
-        centre, shifts = (
-            self._read_centre(call, box.batch, head_kv),
-            RowValues(call.at.scales.shifts, geometry.lse),
-        )
-        for half in HALVES:
-            shift = across_quad(sum(map(operator.mul, q.row(half), centre), Float32(0.0)), operator.add)
-            shifts.write(rows.at(box, half), shift, rows.inside(box, half))
-
-    def _read_centre(self, call: Call, sequence: Int32, head: Int32) -> list[Float32]:
-        address = call.centre(sequence, head) + Int64(32 * (thread() & 3))
+    def _read_centre(self, name: str, call: Call, box: Box) -> list[Float32]:
+        group = divide(getattr(call.geometry, name).heads, call.geometry.k.heads)[0]
+        address = call.centre(box.batch, divide(box.head, group)[0]) + Int64(32 * (thread() & 3))
         offsets = [4 * (first + i) for first in range(0, self.dim, DEPTH) for i in (0, 4)]
         return [word.bitcast(Float32) for offset in offsets for word in load_global(address + offset, 4)]
+
+
+def _subtract_centre(k: Accumulator, centre: list[Float32], box: Box) -> None:
+    for half in HALVES:
+        present = select(OwnRows.unpacked().inside(box, half), Float32(1.0), Float32(0.0))
+        k.set_row(half, [value - present * mean for value, mean in zip(k.row(half), centre, strict=True)])
+
+
+def _note_shifts(call: Call, q: Accumulator, centre: list[Float32], box: Box) -> None:
+    rows, shifts = OwnRows.unpacked(), RowValues(call.at.scales.shifts, call.geometry.lse)
+    for half in HALVES:
+        shift = across_quad(sum(map(operator.mul, q.row(half), centre), Float32(0.0)), operator.add)
+        shifts.write(rows.at(box, half), shift, rows.inside(box, half))
 
 
 def _find(name: str, call: Call, index: Int32, scratch: Int32) -> Block:

@@ -1,7 +1,11 @@
-"""Online softmax for 8-bit weights, in base 2.
+"""Online softmax for 8-bit weights, in base 2, with no exponential for each score.
 
-e4m3 spans too little to hold a whole row's weights, and rounds by up to 6%. So each block's weights are
-taken against that block's own maximum, which is then exact, and the block as a whole gets a float32 weight.
+e4m3 spans too little to hold a whole row's weights. So each block's weights are taken against that block's
+own maximum, which is then exact, and the block as a whole gets a float32 weight.
+
+A float's bits are close to its logarithm (Schraudolph, 1999), and a score is the logarithm of a weight. With
+three bits of mantissa that is nearly as good as rounding the true weight, so one FMA turns a score into its
+e4m3 byte. O is divided by the sum of these very weights. Only an LSE needs the true ones.
 """
 
 import math
@@ -14,20 +18,10 @@ from cutlass import Boolean, Constexpr, Float32, Int32, cute
 
 from flash3.kernels.hopper.dsl import jit, registers, select
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, across_quad, fold
-from flash3.kernels.quant.format import TOP_WEIGHT
-from flash3.kernels.softmax import (
-    FUSED_LIMIT,
-    HEADROOM,
-    LOG2E,
-    TINY_SCALE,
-    exp2,
-    exponentiate,
-    normalise,
-    rounded_product,
-)
+from flash3.kernels.quant.format import CODES_PER_OCTAVE, TOP_CODE
+from flash3.kernels.softmax import FUSED_LIMIT, HEADROOM, LOG2E, TINY_SCALE, exp2, normalise, rounded_product
 
 LOWEST = -3e38  # finite, so that -inf never meets -inf
-TOP = math.log2(TOP_WEIGHT)
 
 
 @dataclass(frozen=True)
@@ -36,43 +30,58 @@ class BlockSoftmax:
 
     row_scale: cute.Tensor
     reference: cute.Tensor  # the level at which a block weighs 1
-    total: cute.Tensor  # this thread's share of the sum of weights
+    total: cute.Tensor  # of the rounded weights
+    true_total: cute.Tensor  # this thread's share of it
+    needs_lse: Boolean
     headroom: Constexpr[float]  # how far a level may exceed the reference before that moves
-    paced: Constexpr[bool]
 
     @staticmethod
-    def create(lazy: bool, paced: bool) -> "BlockSoftmax":
-        row_scale, reference, total = (registers(2, Float32, 0) for _ in range(3))
-        return BlockSoftmax(row_scale, reference, total, HEADROOM * lazy, paced)
+    def create(needs_lse: Boolean, lazy: bool) -> "BlockSoftmax":
+        row_scale, reference, total, true_total = (registers(2, Float32, 0) for _ in range(4))
+        return BlockSoftmax(row_scale, reference, total, true_total, needs_lse, HEADROOM * lazy)
 
     def begin(self, row_scales: list[Float32]) -> None:
         for half in HALVES:
-            self.row_scale[half], self.reference[half], self.total[half] = row_scales[half], LOWEST, 0.0
+            self.row_scale[half], self.reference[half] = row_scales[half], LOWEST
+            self.total[half] = self.true_total[half] = 0.0
 
     @jit
-    def update(self, s: Accumulator, scale: Float32, o: Accumulator) -> cute.Tensor:
-        """Turns a block's scores into weights, rescales O if need be, and returns the block's weight."""
-        factors, peaks = registers(2, Float32), registers(2, Float32)
-        offsets, weights = registers(2, Float32), registers(2, Float32)
-        usual = Boolean(True)
+    def update(self, s: Accumulator, scale: Float32, o: Accumulator) -> list[Float32]:
+        """Turns a block's scores into codes, rescales O if need be, and returns the block's weight."""
+        factors, peaks, offsets = registers(2, Float32), registers(2, Float32), registers(2, Float32)
+        usual = ~self.needs_lse
         for half in cutlass.range_constexpr(2):
             factors[half] = cute.arch.fmax(self.row_scale[half] * (scale * LOG2E), TINY_SCALE, nan=True)
             peaks[half] = _extreme(s, half, cutlass.max)
-            level = _level(peaks, factors, half)
-            offsets[half] = level - TOP
+            offsets[half] = _level(peaks, factors, half)
             ceiling = cute.arch.fmin(self.reference[half] + self.headroom, FUSED_LIMIT)
-            usual &= (level >= 0.0) & (level <= ceiling)
+            usual &= (offsets[half] >= 0.0) & (offsets[half] <= ceiling)
         if cute.arch.vote_any_sync(~usual):
             self._take_care(s, o, factors, peaks, offsets)
-        sums = exponentiate(s, factors, offsets, [Float32(-0.0)] * 2, self.paced)
-        for half in cutlass.range_constexpr(2):
-            weights[half] = exp2(_level(peaks, factors, half) - self.reference[half])
+            if self.needs_lse:
+                self._add_true_weights(s, factors, peaks, offsets)
+        _encode(s, factors, offsets)
+        return self._weights(peaks, factors)
+
+    def add(self, sums: list[Float32], weights: list[Float32]) -> None:
+        """Takes the sums of a block's rounded weights."""
+        for half in HALVES:
             self.total[half] += weights[half] * sums[half]
-        return weights
 
     def finish(self, half: int, used: Boolean) -> tuple[Float32, Float32]:
         """A row's normaliser and log-sum-exp."""
-        return normalise(self.total[half], (self.reference[half] - TOP) * (1 / LOG2E), used)
+        normaliser = select(used & ~(self.total[half] == 0.0), cute.arch.rcp_approx(self.total[half]), 0.0)
+        return normaliser, normalise(self.true_total[half], self.reference[half] * (1 / LOG2E), used)[1]
+
+    def _weights(self, peaks: cute.Tensor, factors: cute.Tensor) -> list[Float32]:
+        return [exp2(_level(peaks, factors, half) - self.reference[half]) for half in HALVES]
+
+    def _add_true_weights(
+        self, s: Accumulator, factors: cute.Tensor, peaks: cute.Tensor, offsets: cute.Tensor
+    ) -> None:
+        for half, weight in enumerate(self._weights(peaks, factors)):
+            terms = (exp2(score * factors[half] - offsets[half]) for score in s.row(half))
+            self.true_total[half] += weight * sum(terms, Float32(-0.0))
 
     @jit
     def _take_care(
@@ -86,15 +95,22 @@ class BlockSoftmax:
         for half in cutlass.range_constexpr(2):
             level, old = _level(peaks, factors, half), self.reference[half]
             fused = cute.math.abs(level) <= FUSED_LIMIT
-            offsets[half] = select(fused, level, 0.0) - TOP
+            offsets[half] = select(fused, level, 0.0)
             excess[half] = select(fused | (peaks[half] == -math.inf), 0.0, peaks[half])
             self.reference[half] = select(level > old + self.headroom, level, old)
             rescale[half] = select(old == LOWEST, 1.0, exp2(old - self.reference[half]))
             self.total[half] *= rescale[half]
+            self.true_total[half] *= rescale[half]
         if _either([excess[half] != 0.0 for half in HALVES]):
             s.subtract_from_rows(excess)
         if _either([rescale[half] != 1.0 for half in HALVES]):
             o.scale_rows(rescale)
+
+
+def _encode(s: Accumulator, factors: cute.Tensor, offsets: cute.Tensor) -> None:
+    for half in HALVES:
+        slope, intercept = factors[half] * CODES_PER_OCTAVE, TOP_CODE - offsets[half] * CODES_PER_OCTAVE
+        s.set_row(half, [score * slope + intercept for score in s.row(half)])
 
 
 def _level(peaks: cute.Tensor, factors: cute.Tensor, half: int) -> Float32:
