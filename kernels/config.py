@@ -72,18 +72,11 @@ class Tiling:
     carry: bool = True  # a tile's last PV product and its epilogue overlap the next tile's first step
     lazy_rescale: bool = True  # O is rescaled only when a row's maximum has grown 256-fold
     paced: bool = False  # the work before each exponential is spread out among the exponentials
-    chunk_columns: int = 72  # the most that one 8-bit P V product takes
 
     @property
     def widths(self) -> tuple[int, ...]:
         """The widths that a step comes in, narrowest first."""
         return _widths(self.block_keys, self.narrow_keys)
-
-    def chunks(self, variant: Variant) -> list[range]:
-        """The columns of an 8-bit V and its ONES, in nearly equal parts."""
-        eights = (variant.dim_v + ONES) // 8
-        count = -(-8 * eights // self.chunk_columns)
-        return [range(i * eights // count * 8, (i + 1) * eights // count * 8) for i in range(count)]
 
     def shared_bytes(self, variant: Variant) -> int:
         kv = tile_bytes(self.block_keys, variant.qk_columns) + tile_bytes(*variant.v_tile(self.block_keys))
@@ -101,7 +94,6 @@ class Tiling:
             "narrow_keys": range(0, 257, STEP),
             "stages": range(2, 17),
             "q_stages": range(1, 5),
-            "chunk_columns": range(8, 257, 8),
         }
         for name, allowed in ranges.items():
             if not isinstance(value := getattr(self, name), int) or value not in allowed:
@@ -109,12 +101,12 @@ class Tiling:
                 raise ValueError(
                     f"tiling.{name} must be {kind} from {allowed[0]} to {allowed[-1]}, got {value!r}"
                 )
-        fits_8_bits = self.block_keys == KEY_BLOCK and not (self.narrow_keys % DEPTH or self.carry or self.paced)
-        if variant.format and not fits_8_bits:
+        if variant.format and (self.block_keys != KEY_BLOCK or self.narrow_keys % DEPTH):
             raise ValueError(
-                f"an 8-bit tiling needs block_keys={KEY_BLOCK}, narrow_keys a multiple of {DEPTH}, "
-                f"carry=False and paced=False, got {self}"
+                f"an 8-bit tiling needs block_keys={KEY_BLOCK} and narrow_keys a multiple of {DEPTH}, got {self}"
             )
+        if variant.format and (self.overlap or self.carry or self.paced):
+            raise ValueError(f"an 8-bit tiling needs overlap, carry and paced to be False, got {self}")
         s_and_p = self.block_keys // 2 + self.block_keys // (8 if variant.format else 4)
         matrices = variant.dim_v // 2 + s_and_p + self.q_in_registers * variant.qk_columns // 4
         for resource, needed, limit in (

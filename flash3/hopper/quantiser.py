@@ -21,7 +21,13 @@ def kernels_of(variant: Variant, recipe: Recipe | None, restores: bool) -> list[
     if recipe is None:
         return [Quantiser("e4m3", 0, padded(variant.dim_v))]
     kernel = Quantiser(
-        variant.dtype, variant.dim, padded(variant.dim_v), recipe.format, recipe.rotate, recipe.centre, restores
+        variant.dtype,
+        variant.dim,
+        padded(variant.dim_v),
+        recipe.format,
+        recipe.rotate,
+        recipe.centre,
+        restores,
     )
     # A head's peak is known only once every block has been seen, so then the kernel runs twice.
     return [*[Centre(variant.dtype)] * recipe.centre, *[kernel] * (2 if recipe.scales == "head" else 1)]

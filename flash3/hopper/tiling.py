@@ -66,9 +66,9 @@ TABLE = (
     ),
 )
 EIGHT_BIT = {  # the forward pass, for head dims up to these
-    (64, 64): Tiling(3, stages=4, q_stages=2, stage_output=True, pingpong=False, carry=False),
-    (128, 128): Tiling(3, stages=4, stage_output=True, carry=False, chunk_columns=48),
-    (256, 256): Tiling(2, q_stages=2, overlap=False, carry=False, chunk_columns=136),
+    (64, 64): Tiling(3, stages=4, q_stages=2, stage_output=True, pingpong=False, overlap=False, carry=False),
+    (128, 128): Tiling(3, stages=4, stage_output=True, overlap=False, carry=False),
+    (256, 256): Tiling(2, q_stages=2, overlap=False, carry=False),
 }
 # fmt: on
 

@@ -6,7 +6,15 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from flash3.kernels.quant.format import CENTRE_SAMPLES, CODES_PER_OCTAVE, LARGEST, LEAST_PEAK, SIGNS, TOP_CODE, padded
+from flash3.kernels.quant.format import (
+    CENTRE_SAMPLES,
+    CODES_PER_OCTAVE,
+    LARGEST,
+    LEAST_PEAK,
+    SIGNS,
+    TOP_CODE,
+    padded,
+)
 from flash3.portable.sequences import Sequences, take
 
 

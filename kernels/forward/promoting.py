@@ -6,10 +6,12 @@ serial, and it is the other warpgroups' steps that fill its gaps.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
+from flash3.kernels.config import ONES
 from flash3.kernels.forward.consumer import Consumer, Visit
 from flash3.kernels.hopper.dsl import jit, registers, select
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, Packed
@@ -17,6 +19,8 @@ from flash3.kernels.hopper.gemm import Gemm
 from flash3.kernels.quant.casts import codes_to_operand
 from flash3.kernels.quant.scales import Scales
 from flash3.kernels.quant.softmax import BlockSoftmax
+
+CHUNK = {1: 136, 2: 136, 3: 72}  # columns of P V that fit in the registers, by warpgroups
 
 
 @dataclass(frozen=True)
@@ -65,21 +69,16 @@ class Promoting(Consumer):
         self.softmax.add(sums, weights)
 
     def _promote(self, p: Packed, keys: int, factors: list[Float32]) -> list[Float32]:
-        """O += factors * P V. With `overlap`, one chunk is added while the next is multiplied.
-
-        Returns P's row sums, which come from the columns of ones that follow V's.
-        """
-        spans, ahead = self.tiling.chunks(self.variant), int(self.tiling.overlap)
-        chunks = [Gemm(Accumulator.allocate(len(span)), "e4m3", keys // 2) for span in spans]
-        for i in range(-ahead, len(chunks)):
-            if i + ahead < len(chunks):
-                # Waiting anew keeps ptxas from starting a product early, in registers that it lacks.
-                v = self.buffers.v.wait() if i or not ahead else self.buffers.v.current
-                chunks[i + ahead].issue(p, v.from_row(spans[i + ahead].start).T)
-            if i >= 0:
-                chunks[i].wait(pending=min(ahead, len(chunks) - 1 - i))
-                self.o.add(spans[i].start, chunks[i].result, factors)
-        return [chunks[-1].result.row(half)[-1] for half in HALVES]
+        """O += factors * P V. Returns P's row sums, which come from the columns of ones that follow V's."""
+        eights = (self.variant.dim_v + ONES) // 8
+        count = -(-8 * eights // CHUNK[self.tiling.warpgroups])
+        for start, stop in pairwise(i * eights // count * 8 for i in range(count + 1)):
+            chunk = Gemm(Accumulator.allocate(stop - start), "e4m3", keys // 2)
+            # Waiting anew keeps ptxas from starting a product early, in registers that it lacks.
+            chunk.issue(p, self.buffers.v.wait().from_row(start).T)
+            chunk.wait()
+            self.o.add(start, chunk.result, factors)
+        return [chunk.result.row(half)[-1] for half in HALVES]
 
     def _begin(self) -> None:
         work = self.buffers.queue.recall(0)

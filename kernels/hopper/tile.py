@@ -85,7 +85,9 @@ class Tile:
         """The whole CTA sets this many rows of panels, from the tile's first on."""
         if when:
             threads, words = cute.arch.block_dim()[0], ", ".join([str(word)] * 4)
-            for offset in cutlass.range(16 * cute.arch.thread_idx()[0], rows * ROW_BYTES, 16 * threads, unroll=1):
+            for offset in cutlass.range(
+                16 * cute.arch.thread_idx()[0], rows * ROW_BYTES, 16 * threads, unroll=1
+            ):
                 ptx(f"st.shared.v4.b32 [$0], {{{words}}};", self.address + offset)
             cute.arch.fence_view_async_shared()
 
