@@ -64,11 +64,11 @@ def ours(case: Case, inputs: Inputs, **options: Any) -> Attend:
     return _flash_api(flash3, case, inputs, **options)
 
 
-def ours_quantized(case: Case, inputs: Inputs, precision: str) -> Attend:
+def ours_quantized(case: Case, inputs: Inputs, precision: str, return_lse: bool = False) -> Attend:
     """On operands that are quantised outside the timed call."""
     operands: Any = flash3.quantize(*inputs[:3], precision, cu_seqlens_q=inputs.cu_seqlens)
-    attend = ours(case, inputs)
-    return lambda q, k, v: attend(*operands)
+    attend = ours(case, inputs, return_lse=return_lse)
+    return lambda q, k, v: attend(*operands)[0] if return_lse else attend(*operands)
 
 
 def in_e4m3(case: Case, inputs: Inputs, build: Callable[[Case, Inputs], Attend]) -> Attend:
@@ -193,6 +193,7 @@ _ours_eight_bit = partial(_eight_bit, disk_cache=True, eight_bit_of="flash3")
 CONTENDERS = {
     "flash3": Contender(ours, disk_cache=True),
     "flash3-fp8": _ours_eight_bit(partial(ours_quantized, precision="fp8")),
+    "flash3-fp8+lse": _ours_eight_bit(partial(ours_quantized, precision="fp8", return_lse=True)),
     "flash3-int8": _ours_eight_bit(partial(ours_quantized, precision="int8")),
     "flash3-e4m3": _ours_eight_bit(partial(in_e4m3, build=ours)),
     "flash3-fp8+q": _ours_eight_bit(partial(ours, precision="fp8")),

@@ -13,6 +13,7 @@ from flash3.profiling.results import Report, Result, score
 COLOURS = {
     "flash3": "#d62728",
     "flash3-fp8": "#f08a24",
+    "flash3-fp8+lse": "#b35c0a",
     "flash3-int8": "#a3165f",
     "flash3-e4m3": "#d9b310",
     "flash3-fp8+q": "#f8c794",

@@ -229,7 +229,7 @@ def test_every_8bit_form_passes_its_check(simulated_gpu, monkeypatch, case):
     monkeypatch.setitem(sys.modules, "fa3_fwd_interface", SimpleNamespace(**functions))
     found = contest(replace(case, group="8bit"), FORWARD, ["flash3", "fa3"])
     assert not found.failed
-    assert len(found.times) == (6 if case.windowed else 8)
+    assert len(found.times) == (7 if case.windowed else 9)
     for name in found.times.keys() - {"flash3", "fa3"}:
         assert TOLERANCE / 2 < found.runs[name].error < TOLERANCE_8BIT / 2
 
