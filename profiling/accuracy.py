@@ -13,7 +13,7 @@ from typer import Argument, Option
 from flash3.dispatch import is_hopper
 from flash3.profiling import activations
 from flash3.profiling.errors import BASELINE, Error, combine, gains, measure
-from flash3.profiling.report import Sheet, show_sheet
+from flash3.profiling.sheet import Sheet, show_sheet
 
 
 def accuracy(

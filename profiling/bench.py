@@ -14,11 +14,14 @@ from rich.progress import MofNCompleteColumn, Progress
 from typer import Argument, Option
 
 from flash3.profiling import latency
-from flash3.profiling.contest import Job, contest, warm_caches
+from flash3.profiling.contest import contest
 from flash3.profiling.peers import lineup
 from flash3.profiling.report import markdown, one_line, show
 from flash3.profiling.results import Report
-from flash3.profiling.workloads import Direction, parse_shape, select
+from flash3.profiling.selection import Job, parse_shape, select
+from flash3.profiling.serving.contest import cache_contest
+from flash3.profiling.warming import warm_caches
+from flash3.profiling.workloads import Case, Direction
 
 
 class Passes(StrEnum):
@@ -41,7 +44,9 @@ class Plan:
 def bench(
     cases: Annotated[
         list[str] | None,
-        Argument(help="Groups (long, short, model, varlen, 8bit), case names or patterns. Default: all."),
+        Argument(
+            help="Groups (long, short, model, varlen, 8bit, decode, serving), cases or patterns; else all."
+        ),
     ] = None,
     passes: Annotated[Passes, Option("--pass", help="Which pass to time.")] = Passes.FORWARD,
     peers: Annotated[str, Option(help="Comma-separated, such as fa4,cudnn or default,flex.")] = "default",
@@ -74,7 +79,9 @@ def bench(
         chosen = [replace(case, dtype=torch.float16) if fp16 else case for case in chosen]
         jobs = [(case, way) for way in directions for case in chosen if way in case.directions]
         if chosen and not jobs:
-            raise ValueError("deterministic cases need --pass backward, and 8bit cases --pass forward")
+            raise ValueError(
+                "deterministic cases need --pass backward; 8bit, decode and serving --pass forward"
+            )
         names = lineup(*filter(None, peers.split(",")))
         saved = reduce(Report.merge, map(Report.load, load)) if load else None
     except ValueError as error:
@@ -114,7 +121,10 @@ def _steps(plan: Plan, report: Report, progress: Progress) -> Iterator[None]:
             announce("compiling", done, total)
     for done, (case, direction) in enumerate(plan.jobs):
         announce(f"{direction} {case.name}", done, len(plan.jobs))
-        report.results.append(contest(case, direction, plan.names))
+        if isinstance(case, Case):
+            report.results.append(contest(case, direction, plan.names))
+        else:
+            report.results.append(cache_contest(case, plan.names))
         progress.console.print(one_line(report.results[-1]), highlight=False, soft_wrap=True)
         yield
     if plan.host:

@@ -1,9 +1,7 @@
 """Runs the contenders on one case: compile, check, then time those that were right."""
 
 import math
-import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -15,8 +13,6 @@ from flash3.profiling.peers import CONTENDERS, Attend, UnsupportedError, entrant
 from flash3.profiling.results import Result, Run
 from flash3.profiling.timing import time_interleaved, with_peak_memory
 from flash3.profiling.workloads import Case, Direction, Inputs
-
-Job = tuple[Case, Direction]
 
 
 def contest(case: Case, direction: Direction, names: Sequence[str]) -> Result:
@@ -33,8 +29,7 @@ def contest(case: Case, direction: Direction, names: Sequence[str]) -> Result:
             if not runs[name].wrong:
                 calls[name] = call
         except Exception as error:  # each peer refuses in its own way
-            runs[name] = Run(note=_reason(error))
-            torch.cuda.synchronize()  # raises if the CUDA context is lost, which no later result survives
+            runs[name] = refusal(error)
     runs |= {name: replace(runs[name], us=us) for name, us in time_interleaved(calls).items()}
     flops, floor_us = case.flops(direction), case.floor_us(direction)
     return Result(case.name, case.group, case.shape, direction, flops, floor_us, runs)
@@ -55,29 +50,22 @@ def bind(attend: Attend, case: Case, inputs: Inputs, direction: Direction) -> Ca
     return backward
 
 
-def warm_caches(jobs: Sequence[Job], names: Sequence[str], workers: int) -> Iterator[tuple[int, int]]:
-    """Fills the contenders' disk caches in parallel, and yields (done, total) as it goes.
-
-    Failures are left for `contest` to meet and report.
-    """
-    # In lineup order, so that no worker compiles flash3 after a peer has had the chance to patch the DSL.
-    tasks = [
-        (form, *job)
-        for name in names
-        for job in jobs
-        for form in entrants([name], *job)
-        if CONTENDERS[form].disk_cache
-    ]
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        futures = [pool.submit(_run_once, *task) for task in tasks]
-        for done, _ in enumerate(as_completed(futures), start=1):
-            yield done, len(tasks)
+def judge(run: Run, error: float, tolerance: float) -> Run:
+    """The run with its error, or in its place a note that it was wrong."""
+    if error == math.inf:
+        return Run(wrong=True, note="wrong: misshapen or not finite")
+    if error > tolerance:
+        return Run(error=error, wrong=True, note=f"wrong: off by {error:.1%}")
+    return replace(run, error=error)
 
 
-def _run_once(name: str, case: Case, direction: Direction) -> None:
-    inputs = case.inputs()
-    bind(CONTENDERS[name].build(case, inputs), case, inputs, direction)()
-    torch.cuda.empty_cache()
+def refusal(error: Exception) -> Run:
+    """The run of a contender that raised."""
+    torch.cuda.synchronize()  # raises if the CUDA context is lost, which no later result survives
+    if isinstance(error, UnsupportedError):
+        return Run(note=str(error))
+    first_line = str(error).strip().partition("\n")[0]
+    return Run(note=f"{type(error).__name__}: {first_line[:200]}")
 
 
 def _audit(call: Callable[[], Output], case: Case, reference: Reference, tolerance: float) -> Run:
@@ -85,14 +73,10 @@ def _audit(call: Callable[[], Output], case: Case, reference: Reference, toleran
     first = call()
     _poison(first)
     output, peak_bytes = with_peak_memory(call)
-    error = reference.error(output)
-    if error == math.inf:
-        return Run(wrong=True, note="wrong: misshapen or not finite")
-    if error > tolerance:
-        return Run(error=error, wrong=True, note=f"wrong: off by {error:.1%}")
-    if case.deterministic and not all(map(torch.equal, first, output)):
-        return Run(error=error, wrong=True, note="wrong: two calls differ")
-    return Run(peak_bytes=peak_bytes, error=error)
+    run = judge(Run(peak_bytes=peak_bytes), reference.error(output), tolerance)
+    if case.deterministic and not run.wrong and not all(map(torch.equal, first, output)):
+        return Run(error=run.error, wrong=True, note="wrong: two calls differ")
+    return run
 
 
 def _poison(output: Output) -> None:
@@ -114,10 +98,3 @@ def _deterministic_torch() -> Iterator[None]:
     finally:
         torch.use_deterministic_algorithms(enabled)
         settings.fill_uninitialized_memory = fill
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, UnsupportedError):
-        return str(error)
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200]}"

@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flash3
 from flash3.problem import E4M3
-from flash3.profiling.workloads import Case, Direction, Inputs
+from flash3.profiling.workloads import Case, Direction, Inputs, Workload
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # (q, k, v) to out, all laid out as Inputs
 
@@ -44,7 +44,7 @@ class Contender:
         return find_spec(package) is not None and find_spec(self.module) is not None
 
 
-def _refuse(condition: bool, reason: str) -> None:
+def refuse(condition: bool, reason: str) -> None:
     if condition:
         raise UnsupportedError(reason)
 
@@ -80,9 +80,9 @@ def in_e4m3(case: Case, inputs: Inputs, build: Callable[[Case, Inputs], Attend])
 
 def standard(case: Case, inputs: Inputs) -> Attend:
     """Two matmuls around a softmax, with the scores in memory."""
-    _refuse(case.ragged, "no ragged batches")
+    refuse(case.ragged, "no ragged batches")
     score_bytes = len(case.lengths) * case.heads * case.longest**2 * case.dtype.itemsize
-    _refuse(score_bytes > MAX_SCORE_BYTES, f"scores would take over {MAX_SCORE_BYTES >> 30} GiB")
+    refuse(score_bytes > MAX_SCORE_BYTES, f"scores would take over {MAX_SCORE_BYTES >> 30} GiB")
     positions = torch.arange(case.longest, device=inputs.q.device)
     hidden = ~case.sees(positions[:, None], positions) if case.masked else None
 
@@ -98,7 +98,7 @@ def standard(case: Case, inputs: Inputs) -> Attend:
 
 def fa2(case: Case, inputs: Inputs) -> Attend:
     """PyTorch's flash backend, through the operator under SDPA, which adds windows and ragged batches."""
-    _refuse(case.dim != case.dim_v, "no unequal head dims")
+    refuse(case.dim != case.dim_v, "no unequal head dims")
     lengths = (inputs.cu_seqlens, inputs.cu_seqlens, case.longest, case.longest)
     window = {"window_size_left": case.window[0], "window_size_right": case.window[1]}
     forward = torch.ops.aten._flash_attention_forward
@@ -107,17 +107,25 @@ def fa2(case: Case, inputs: Inputs) -> Attend:
 
 def sdpa(case: Case, inputs: Inputs) -> Attend:
     """SDPA on the backend that PyTorch picks."""
-    _refuse(case.ragged, "no ragged batches")
-    _refuse(case.windowed, "no windows")
-    _refuse(case.deterministic, "no deterministic mode")
-    causal, grouped = case.causal, case.heads != case.heads_kv
+    refuse(case.ragged, "no ragged batches")
+    refuse(case.windowed, "no windows")
+    refuse(case.deterministic, "no deterministic mode")
+    return through_sdpa(case, is_causal=case.causal)
+
+
+def through_sdpa(case: Workload, **options: Any) -> Attend:
+    options["enable_gqa"] = case.heads != case.heads_kv
     return lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(
-        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=causal, enable_gqa=grouped
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options
     ).transpose(1, 2)
 
 
 def cudnn(case: Case, inputs: Inputs) -> Attend:
-    unpinned = sdpa(case, inputs)
+    return on_cudnn(sdpa(case, inputs))
+
+
+def on_cudnn(unpinned: Attend) -> Attend:
+    """Pins a function's calls of SDPA to cuDNN."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
@@ -128,9 +136,9 @@ def cudnn(case: Case, inputs: Inputs) -> Attend:
 
 def cudnn_ragged(case: Case, inputs: Inputs) -> Attend:
     """cuDNN's ragged kernels, through an operator that PyTorch 2.11 ships but keeps switched off."""
-    _refuse(not case.ragged, "only ragged batches")
-    _refuse(case.windowed, "no windows")
-    _refuse(case.deterministic, "no deterministic mode")
+    refuse(not case.ragged, "only ragged batches")
+    refuse(case.windowed, "no windows")
+    refuse(case.deterministic, "no deterministic mode")
     lengths = (inputs.cu_seqlens, inputs.cu_seqlens, case.longest, case.longest)
     forward = torch.ops.aten._cudnn_attention_forward
     return lambda q, k, v: forward(q, k, v, None, *lengths, True, 0.0, case.causal)[0]
@@ -138,8 +146,8 @@ def cudnn_ragged(case: Case, inputs: Inputs) -> Attend:
 
 def fa3(case: Case, inputs: Inputs) -> Attend:
     """FlashAttention-3's C++ kernels as the fa3-fwd wheel builds them."""
-    _refuse(case.windowed, "built without windows")
-    _refuse(case.dtype != torch.bfloat16, "built without FP16")
+    refuse(case.windowed, "built without windows")
+    refuse(case.dtype != torch.bfloat16, "built without FP16")
     return _flash_api(import_module("fa3_fwd_interface"), case, inputs)
 
 
@@ -147,9 +155,13 @@ def fa3_full(case: Case, inputs: Inputs) -> Attend:
     return _flash_api(import_module("flash_attn_interface"), case, inputs)
 
 
-def fa4(case: Case, inputs: Inputs) -> Attend:
+def import_fa4() -> Any:
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")  # read on import
-    out_and_lse = _flash_api(import_module("flash_attn.cute"), case, inputs)
+    return import_module("flash_attn.cute")
+
+
+def fa4(case: Case, inputs: Inputs) -> Attend:
+    out_and_lse = _flash_api(import_fa4(), case, inputs)
     return lambda q, k, v: out_and_lse(q, k, v)[0]
 
 

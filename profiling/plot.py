@@ -1,5 +1,6 @@
 """Bar charts: a Report, with a panel for each group and direction, and the errors of the 8-bit recipes."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,9 +19,14 @@ COLOURS = {
     "flash3-e4m3": "#d9b310",
     "flash3-fp8+q": "#f8c794",
     "flash3-int8+q": "#e3a1c4",
+    "flash3-contiguous": "#f2a0a0",
     "fa3-fp8": "#17a2b8",
     "fa3": "#1f5fa8",
+    "fa3-planned": "#4b4fc4",
+    "fa3-fixed": "#0f8b8d",
     "fa3-full": "#17365d",
+    "fa3-full-planned": "#2b2d73",
+    "fa3-full-fixed": "#0a5354",
     "fa4": "#6baed6",
     "cudnn": "#5aa469",
     "cudnn-ragged": "#a1d99b",
@@ -66,20 +72,26 @@ def _timed(results: Sequence[Result]) -> list[str]:
     return [name for name in COLOURS if any(name in result.times for result in results)]
 
 
+def _label(result: Result) -> str:
+    return re.sub(r"-(causal|e4m3|page|sq)", r"\n\1", result.case.removeprefix(f"{result.group}-"))
+
+
 def _bars(axes: Axes, results: Sequence[Result]) -> None:
     """A cluster of bars for each case, with flash3's ratio above it."""
     width = 0.8 / max(len(_timed(results)), 1)
+    cached = bool(results[0].read_bytes)  # memory bounds most such cases and arithmetic some
     for centre, result in enumerate(results):
         names = _timed([result])
-        heights = [result.tflops(name) for name in names]
+        heights = [
+            100 * result.floor_us / result.times[name] if cached else result.tflops(name) for name in names
+        ]
         places = [centre + width * (slot - (len(names) - 1) / 2) for slot in range(len(names))]
         axes.bar(places, heights, width, color=[COLOURS[name] for name in names])
         if result.ratio:
             axes.text(centre, max(heights), f"{result.ratio:.2f}x", ha="center", va="bottom", fontsize=9)
-    labels = [result.case.removeprefix("8bit-").replace("-causal", "\ncausal") for result in results]
-    axes.set_xticks(range(len(results)), labels, fontsize=8.5)
+    axes.set_xticks(range(len(results)), list(map(_label, results)), fontsize=8.5)
     axes.set_xlim(-0.55, max(len(results), 6) - 0.45)
-    axes.set_ylabel("TFLOP/s")
+    axes.set_ylabel("Floor over time, %" if cached else "TFLOP/s")
     axes.margins(y=0.12)
     axes.set_axisbelow(True)
     axes.grid(axis="y", color="#ececec")

@@ -2,27 +2,15 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from statistics import geometric_mean
-from typing import NamedTuple
 
-from rich import box
 from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
 from flash3.profiling.results import Report, Result, Run, is_ours, score
+from flash3.profiling.serving.summary import bandwidth_share, serving_summary
+from flash3.profiling.sheet import Sheet, markdown_lines, mean_cell, show_sheet
 from flash3.profiling.workloads import EIGHT_BIT
 
 FP8_PEER = "fa3-fp8"
-
-
-class Sheet(NamedTuple):
-    """A table of text whose first column is a label."""
-
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    notes: Sequence[str] = ()
 
 
 def sheets(report: Report) -> Iterator[Sheet]:
@@ -30,6 +18,7 @@ def sheets(report: Report) -> Iterator[Sheet]:
         yield _cases(f"{direction.capitalize()}, {group}", results)
         if group == EIGHT_BIT:
             yield from _eight_bit_ratios(results)
+    yield from serving_summary(report.results)
     if report.host_us:
         rows = [[name, f"{us:.1f}"] for name, us in report.host_us.items()]
         yield Sheet("Host time of a small eager call", ["Contender", "µs"], rows)
@@ -46,28 +35,10 @@ def show(report: Report, console: Console) -> None:
         show_sheet(sheet, console)
 
 
-def show_sheet(sheet: Sheet, console: Console) -> None:
-    numbers = (Column(name, justify="right", overflow="fold") for name in sheet.header[1:])
-    label = Column(sheet.header[0], overflow="fold")
-    table = Table(label, *numbers, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
-    for row in sheet.rows:
-        table.add_row(*(Text(cell, "bold red" if cell == "wrong" else "") for cell in row))
-    console.print(
-        Text(f"\n{sheet.title}", "bold"),
-        table,
-        *(Text(f" {note}", "dim") for note in sheet.notes),
-        sep="\n",
-    )
-
-
 def markdown(report: Report) -> str:
     lines = [f"Measured on {report.machine}."]
     for sheet in sheets(report):
-        alignment = [":--", *["--:"] * len(sheet.header[1:])]
-        lines += ["", f"### {sheet.title}", ""]
-        lines += [f"| {' | '.join(row)} |" for row in (sheet.header, alignment, *sheet.rows)]
-        if sheet.notes:
-            lines += ["", *(f"- {note}" for note in sheet.notes)]
+        lines += ["", *markdown_lines(sheet)]
     return "\n".join(lines) + "\n"
 
 
@@ -79,19 +50,11 @@ def one_line(result: Result) -> str:
 
 def _cases(title: str, results: Sequence[Result]) -> Sheet:
     names = list(dict.fromkeys(name for result in results for name in result.runs))
-    header = [
-        "Case",
-        *(f"{name} µs" for name in names),
-        "Ratio",
-        "To",
-        "TFLOP/s",
-        "Of floor",
-        "MiB",
-        "Peer MiB",
-    ]
+    standings = [_standing(result) for result in results]
+    header = ["Case", *(f"{name} µs" for name in names), *standings[0]]
     rows = [
-        [result.case, *(_time(result.runs.get(name)) for name in names), *_standing(result)]
-        for result in results
+        [result.case, *(_time(result.runs.get(name)) for name in names), *standing.values()]
+        for result, standing in zip(results, standings, strict=True)
     ]
     notes = (f"{name}: {run.note}" for result in results for name, run in result.runs.items() if run.note)
     return Sheet(title, header, rows, sorted(set(notes)))
@@ -113,12 +76,7 @@ def _eight_bit_ratios(results: Sequence[Result]) -> Iterator[Sheet]:
 
 
 def _ratio(results: Sequence[Result], name: str, rivals: set[str]) -> str:
-    ratios = [
-        min(times[rival] for rival in rivals & times.keys()) / times[name]
-        for times in (result.times for result in results)
-        if name in times and rivals & times.keys()
-    ]
-    return f"{geometric_mean(ratios):.2f}" if len(ratios) == len(results) else "-"
+    return mean_cell([result.ratio_of(name, rivals) for result in results])
 
 
 def _time(run: Run | None) -> str:
@@ -127,16 +85,20 @@ def _time(run: Run | None) -> str:
     return f"{run.us:.1f}" if run.us < 1000 else f"{run.us:.0f}"
 
 
-def _standing(result: Result) -> list[str]:
-    us, peer = result.times.get(result.subject), result.fastest_peer
-    return [
-        f"{result.ratio:.2f}" if result.ratio else "-",
-        peer or "-",
-        f"{result.tflops(result.subject):.0f}" if us else "-",
-        f"{result.floor_us / us:.0%}" if us else "-",
-        f"{result.runs[result.subject].peak_bytes / 2**20:.0f}" if us else "-",
-        f"{result.runs[peer].peak_bytes / 2**20:.0f}" if peer else "-",
-    ]
+def _standing(result: Result) -> dict[str, str]:
+    """The cells that follow the times, by heading."""
+    name, peer = result.subject, result.fastest_peer
+    us = result.times.get(name)
+    cells = {"Ratio": mean_cell([result.ratio]), "To": peer or "-"}
+    if result.read_bytes:
+        cells["Read TB/s"] = f"{result.read_rate(name) / 1e12:.2f}" if us else "-"
+        cells["Of bandwidth"] = bandwidth_share(result)
+    return cells | {
+        "TFLOP/s": f"{result.tflops(name):.0f}" if us else "-",
+        "Of floor": f"{result.floor_us / us:.0%}" if us else "-",
+        "MiB": f"{result.runs[name].peak_bytes / 2**20:.0f}" if us else "-",
+        "Peer MiB": f"{result.runs[peer].peak_bytes / 2**20:.0f}" if peer else "-",
+    }
 
 
 def _summary(report: Report) -> Sheet:

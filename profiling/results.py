@@ -1,7 +1,7 @@
 """What a benchmark run found, and its JSON form."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import geometric_mean
@@ -36,6 +36,7 @@ class Result:
     flops: int
     floor_us: float
     runs: dict[str, Run]
+    read_bytes: int = 0  # given for cases on a KV cache
 
     @property
     def times(self) -> dict[str, float]:
@@ -51,19 +52,30 @@ class Result:
         return any(is_ours(name) and run.us is None for name, run in self.runs.items())
 
     @property
+    def peers(self) -> list[str]:
+        """Those that were timed."""
+        return [name for name in self.times if not is_ours(name)]
+
+    @property
     def fastest_peer(self) -> str | None:
-        peers = [name for name in self.times if not is_ours(name)]
-        return min(peers, key=self.times.__getitem__, default=None)
+        return min(self.peers, key=self.times.__getitem__, default=None)
 
     @property
     def ratio(self) -> float | None:
         """The fastest peer's time over flash3's."""
-        if self.fastest_peer is None or self.subject not in self.times:
-            return None
-        return self.times[self.fastest_peer] / self.times[self.subject]
+        return self.ratio_of(self.subject, self.peers)
 
     def tflops(self, name: str) -> float:
         return self.flops / self.times[name] / 1e6
+
+    def read_rate(self, name: str) -> float:
+        """Bytes a second."""
+        return 1e6 * self.read_bytes / self.times[name]
+
+    def ratio_of(self, name: str, rivals: Collection[str]) -> float | None:
+        """The fastest rival's time over the named contender's."""
+        best = min((us for rival, us in self.times.items() if rival in rivals), default=None)
+        return best / self.times[name] if best and name in self.times else None
 
 
 class Score(NamedTuple):

@@ -2,10 +2,10 @@
 
 import math
 import random
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from fnmatch import fnmatchcase
 from itertools import accumulate, product
 from typing import NamedTuple
 
@@ -36,8 +36,8 @@ class Inputs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Case:
-    """One self-attention problem."""
+class Workload(ABC):
+    """What every kind of case has."""
 
     name: str
     group: str
@@ -47,10 +47,37 @@ class Case:
     dim: int
     dim_v: int
     causal: bool = False
+    dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def longest(self) -> int:
+        return max(self.lengths)
+
+    @property
+    @abstractmethod
+    def directions(self) -> tuple[Direction, ...]:
+        """The passes that are worth timing."""
+
+    def _describe(self, ragged: bool, *features: str) -> str:
+        count = len(self.lengths)
+        parts = [
+            f"{count} sequences" if ragged else f"B{count} S{self.longest}",
+            f"H{self.heads}" + (f"/{self.heads_kv}" if self.heads_kv != self.heads else ""),
+            f"D{self.dim}" + (f"/{self.dim_v}" if self.dim_v != self.dim else ""),
+            "causal" if self.causal else "",
+            *features,
+            "fp16" if self.dtype == torch.float16 else "",
+        ]
+        return ", ".join(filter(None, parts))
+
+
+@dataclass(frozen=True)
+class Case(Workload):
+    """One self-attention problem."""
+
     window: tuple[int, int] = (-1, -1)
     ragged: bool = False
     deterministic: bool = False
-    dtype: torch.dtype = torch.bfloat16
 
     @property
     def eight_bit(self) -> bool:
@@ -62,10 +89,6 @@ class Case:
         if self.eight_bit:
             return (Direction.FORWARD,)
         return (Direction.BACKWARD,) if self.deterministic else tuple(Direction)
-
-    @property
-    def longest(self) -> int:
-        return max(self.lengths)
 
     @property
     def offsets(self) -> list[int]:
@@ -87,18 +110,12 @@ class Case:
 
     @property
     def shape(self) -> str:
-        count = len(self.lengths)
-        parts = [
-            f"{count} sequences" if self.ragged else f"B{count} S{self.longest}",
-            f"H{self.heads}" + (f"/{self.heads_kv}" if self.heads_kv != self.heads else ""),
-            f"D{self.dim}" + (f"/{self.dim_v}" if self.dim_v != self.dim else ""),
-            "causal" if self.causal else "",
+        return self._describe(
+            self.ragged,
             f"window {self.window}" if self.windowed else "",
             "deterministic" if self.deterministic else "",
-            "fp16" if self.dtype == torch.float16 else "",
             "8-bit" if self.eight_bit else "",
-        ]
-        return ", ".join(filter(None, parts))
+        )
 
     def sees(self, query: Tensor, key: Tensor) -> Tensor:
         """The mask, on positions that broadcast against each other."""
@@ -129,19 +146,21 @@ class Case:
 
     def inputs(self, device: str = "cuda") -> Inputs:
         """Standard normal tensors, the same on every call."""
-        generator = torch.Generator(device).manual_seed(0)
+        normal = normal_source(self.dtype, device)
         rows = (sum(self.lengths),) if self.ragged else (len(self.lengths), self.longest)
-
-        def normal(heads: int, dim: int) -> Tensor:
-            return torch.randn((*rows, heads, dim), generator=generator, device=device, dtype=self.dtype)
-
         return Inputs(
-            q=normal(self.heads, self.dim),
-            k=normal(self.heads_kv, self.dim),
-            v=normal(self.heads_kv, self.dim_v),
-            dout=normal(self.heads, self.dim_v),
+            q=normal(*rows, self.heads, self.dim),
+            k=normal(*rows, self.heads_kv, self.dim),
+            v=normal(*rows, self.heads_kv, self.dim_v),
+            dout=normal(*rows, self.heads, self.dim_v),
             cu_seqlens=torch.tensor(self.offsets, dtype=torch.int32, device=device) if self.ragged else None,
         )
+
+
+def normal_source(dtype: torch.dtype, device: str) -> Callable[..., Tensor]:
+    """A function from sizes to standard normal tensors. Every source gives the same series."""
+    generator = torch.Generator(device).manual_seed(0)
+    return lambda *sizes: torch.randn(sizes, generator=generator, device=device, dtype=dtype)
 
 
 def lognormal_lengths(seed: int, median: int, sigma: float, cap: int, total: int) -> tuple[int, ...]:
@@ -188,28 +207,3 @@ CASES = {
         *_sweep(EIGHT_BIT, (4096, 16384), prefix="8bit-"),
     )
 }
-
-
-def select(*patterns: str) -> list[Case]:
-    """The cases whose name or group matches one of the shell-style patterns."""
-    chosen: list[Case] = []
-    for pattern in patterns:
-        found = [case for case in CASES.values() if pattern == case.group or fnmatchcase(case.name, pattern)]
-        if not found:
-            groups = dict.fromkeys(case.group for case in CASES.values())
-            raise ValueError(f"no case matches {pattern!r}; choose from {', '.join([*groups, *CASES])}")
-        chosen += [case for case in found if case not in chosen]
-    return chosen
-
-
-def parse_shape(text: str) -> Case:
-    """A dense case from "B,S,H,D", where H may be "H/Hkv" and D may be "D/Dv"."""
-    match [field.strip().split("/") for field in text.split(",")]:
-        case [[batch], [length], [_] | [_, _] as heads, [_] | [_, _] as dims]:
-            sizes = (batch, length, heads[0], heads[-1], dims[0], dims[-1])
-            if all(size.isdecimal() and int(size) > 0 for size in sizes):
-                b, s, h, h_kv, d, d_v = map(int, sizes)
-                if h % h_kv:
-                    raise ValueError(f"{h} query heads do not divide among {h_kv} KV heads")
-                return Case(text, "custom", (s,) * b, h, h_kv, d, d_v)
-    raise ValueError(f"a shape is B,S,H,D in positive integers, such as 2,8192,32/8,128; got {text!r}")

@@ -3,24 +3,22 @@
 import math
 import sys
 from dataclasses import replace
-from functools import partialmethod
 from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
 import torch
-import typer
-from typer.testing import CliRunner
 
 import flash3
 from flash3.profiling import peers, timing
-from flash3.profiling.bench import bench
 from flash3.profiling.check import TOLERANCE, TOLERANCE_8BIT, check
 from flash3.profiling.contest import bind, contest
 from flash3.profiling.peers import CONTENDERS, Contender, entrants, lineup
 from flash3.profiling.report import markdown
 from flash3.profiling.results import Report, Result, Run, score
-from flash3.profiling.workloads import CASES, Case, Direction, parse_shape, select
+from flash3.profiling.selection import parse_shape, select
+from flash3.profiling.workloads import CASES, Case, Direction
+from tests.bench import run_bench, simulate_gpu
 
 FORWARD, BACKWARD = Direction
 DENSE = Case("dense", "test", (96, 96), 4, 2, 32, 32)
@@ -34,12 +32,6 @@ small_cases = pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case
 directions = pytest.mark.parametrize("direction", Direction)
 
 
-def run_bench(*arguments):
-    app = typer.Typer(rich_markup_mode=None)
-    app.command()(bench)
-    return CliRunner().invoke(app, [str(argument) for argument in arguments])
-
-
 def result(case="a", **times):
     runs = {name: Run(us=us) for name, us in times.items()}
     return Result(case, "long", f"shape of {case}", "forward", flops=10**10, floor_us=50, runs=runs)
@@ -47,15 +39,7 @@ def result(case="a", **times):
 
 @pytest.fixture
 def simulated_gpu(monkeypatch):
-    """Inputs stay on the CPU, and every call takes 100 us."""
-    monkeypatch.setattr(Case, "inputs", partialmethod(Case.inputs, "cpu"))
-    monkeypatch.setattr(timing, "_sample", lambda call, repeats, sleep_us: timing.Cost(gpu=100, host=10))
-    constants = {"is_available": True, "get_device_name": "a simulated GPU"}
-    for name in ("synchronize", "reset_peak_memory_stats", "memory_allocated", "max_memory_allocated"):
-        constants[name] = 0
-    for name, value in constants.items():
-        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
-    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 0)
+    simulate_gpu(monkeypatch)
 
 
 def test_groups_have_their_cases():
@@ -293,6 +277,7 @@ def test_runs_of_different_machines_do_not_merge():
         (["long", "--causal"], "describe a --shape"),
         (["llama-8k-deterministic"], "--pass backward"),
         (["8bit", "--pass", "backward"], "--pass forward"),
+        (["decode", "--pass", "backward"], "--pass forward"),
         (["--load", __file__], "was not written by"),
         (["long", "--load", __file__], "measures nothing"),
     ],

@@ -1,0 +1,46 @@
+"""A table of text, for the terminal and for Markdown."""
+
+from collections.abc import Sequence
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+
+class Sheet(NamedTuple):
+    """A table of text whose first column is a label."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    notes: Sequence[str] = ()
+
+
+def show_sheet(sheet: Sheet, console: Console) -> None:
+    numbers = (Column(name, justify="right", overflow="fold") for name in sheet.header[1:])
+    label = Column(sheet.header[0], overflow="fold")
+    table = Table(label, *numbers, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for row in sheet.rows:
+        table.add_row(*(Text(cell, "bold red" if cell == "wrong" else "") for cell in row))
+    console.print(
+        Text(f"\n{sheet.title}", "bold"),
+        table,
+        *(Text(f" {note}", "dim") for note in sheet.notes),
+        sep="\n",
+    )
+
+
+def markdown_lines(sheet: Sheet) -> list[str]:
+    alignment = [":--", *["--:"] * len(sheet.header[1:])]
+    table = [f"| {' | '.join(row)} |" for row in (sheet.header, alignment, *sheet.rows)]
+    notes = ["", *(f"- {note}" for note in sheet.notes)] if sheet.notes else []
+    return [f"### {sheet.title}", "", *table, *notes]
+
+
+def mean_cell(ratios: Sequence[float | None]) -> str:
+    """The geometric mean, unless a ratio is missing."""
+    known = [ratio for ratio in ratios if ratio is not None]
+    return f"{geometric_mean(known):.2f}" if known and len(known) == len(ratios) else "-"
