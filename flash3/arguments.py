@@ -56,33 +56,48 @@ def to_problem(
     _check_types(q, k, v)
     _check_layout("q", q, "cu_seqlens_q", lengths.cu_seqlens_q)
     _check_layout("k", k, "cu_seqlens_k", lengths.cu_seqlens_k)
-    _check_shapes(q.shape, k.shape, v.shape)
+    check_shapes(q.shape, k.shape, v.shape)
     check_options(options)
+    problem = new_problem(q, v.shape, _batch(q, k, lengths), options)
+    for name, descale in zip(Extras._fields, extras or Extras(), strict=True):
+        if descale is not None:
+            check_descale(name, descale, q.dtype, problem)
+    return problem
+
+
+def new_problem(q: Tensor, v_shape: Sequence[int], batch: int, options: Options) -> Problem:
     *_, rows_q, heads, dim = q.shape
-    *_, rows_k, heads_kv, dim_v = v.shape
-    problem = Problem(
+    *_, rows_k, heads_kv, dim_v = v_shape
+    return Problem(
         device=q.device,
         dtype=q.dtype,
-        batch=_batch(q, k, lengths),
+        batch=batch,
         rows_q=rows_q,
         rows_k=rows_k,
         packed_q=q.ndim == 3,
-        packed_k=k.ndim == 3,
+        packed_k=len(v_shape) == 3,
         heads=heads,
         heads_kv=heads_kv,
         dim=dim,
         dim_v=dim_v,
         scale=_scale(options.softmax_scale, dim),
         window=_window(options, rows_q, rows_k),
-        sliding=options.window_size[0] is not None and options.window_size[0] >= 0,
+        sliding=is_bounded(options.window_size[0]),
         deterministic=bool(options.deterministic),
         tiling=options.tiling,
         recipe=_recipe(options.precision, q.dtype),
     )
-    for name, descale in zip(Extras._fields, extras or Extras(), strict=True):
-        if descale is not None:
-            _check_descale(name, descale, problem)
-    return problem
+
+
+def is_bounded(side: int | None) -> bool:
+    return side is not None and bool(side >= 0)
+
+
+def autocast(name: str, x: Tensor) -> Tensor:
+    check_tensor(name, x)
+    kind = x.device.type
+    eligible = x.is_floating_point() and x.dtype.itemsize in (2, 4) and torch.is_autocast_enabled(kind)
+    return x.to(torch.get_autocast_dtype(kind)) if eligible else x
 
 
 def check_tensor(name: str, x: object) -> None:
@@ -96,9 +111,8 @@ def check_options(options: Options) -> None:
     scale, causal, window, deterministic, tiling, _ = options
     if scale is not None and not isinstance(scale, (float, Real)):
         raise TypeError(f"softmax_scale must be a number or None, got {type(scale).__name__}")
-    for name, flag in (("causal", causal), ("deterministic", deterministic)):
-        if not isinstance(flag, (int, np.bool_)):
-            raise TypeError(f"{name} must be True or False, got {flag!r}")
+    check_flag("causal", causal)
+    check_flag("deterministic", deterministic)
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window_size must be a pair (left, right), got {window!r}")
     for side in window:
@@ -108,11 +122,33 @@ def check_options(options: Options) -> None:
         raise TypeError(f"tiling must be a flash3.Tiling or None, got {type(tiling).__name__}")
 
 
+def check_flag(name: str, flag: bool) -> None:
+    if not isinstance(flag, (int, np.bool_)):
+        raise TypeError(f"{name} must be True or False, got {flag!r}")
+
+
+def check_splits(num_splits: int) -> None:
+    if not isinstance(num_splits, (int, Integral)):
+        raise TypeError(f"num_splits must be an int, got {type(num_splits).__name__}")
+    if num_splits < 0:
+        raise ValueError(f"num_splits must be an upper bound, or 0 to set none, got {num_splits}")
+
+
+def check_float(name: str, x: Tensor) -> None:
+    if x.dtype not in _FLOATS:
+        raise TypeError(f"{name} must be float16, bfloat16, float32, float64 or float8_e4m3fn, got {x.dtype}")
+
+
+def check_integers(name: str, x: Tensor) -> None:
+    check_tensor(name, x)
+    if x.dtype not in _INTEGERS:
+        raise TypeError(f"{name} must hold integers, preferably int32, got {x.dtype}")
+
+
 def _check_types(q: Tensor, k: Tensor, v: Tensor) -> None:
     for name, x in (("q", q), ("k", k), ("v", v)):
         check_tensor(name, x)
-    if q.dtype not in _FLOATS:
-        raise TypeError(f"q must be float16, bfloat16, float32, float64 or float8_e4m3fn, got {q.dtype}")
+    check_float("q", q)
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
     if not q.device == k.device == v.device:
@@ -132,26 +168,32 @@ def _check_layout(name: str, x: Tensor, cu_name: str, cu_seqlens: Tensor | None)
         )
 
 
-def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size) -> None:
+def check_shapes(q: torch.Size, k: torch.Size, v: torch.Size, k_name: str = "k", v_name: str = "v") -> None:
     if k[:-1] != v[:-1]:
-        raise ValueError(f"k and v may differ only in head dim, got shapes {tuple(k)} and {tuple(v)}")
+        raise ValueError(
+            f"{k_name} and {v_name} may differ only in head dim, got shapes {tuple(k)} and {tuple(v)}"
+        )
     if q[-1] != k[-1]:
-        raise ValueError(f"q and k must have the same head dim, got {q[-1]} and {k[-1]}")
+        raise ValueError(f"q and {k_name} must have the same head dim, got {q[-1]} and {k[-1]}")
     if 0 in (q[-2], q[-1], v[-2], v[-1]):
-        raise ValueError(f"heads and head dims must be at least 1, got q {tuple(q)} and v {tuple(v)}")
+        raise ValueError(f"heads and head dims must be at least 1, got q {tuple(q)} and {v_name} {tuple(v)}")
     if q[-2] % k[-2]:
         raise ValueError(
-            f"q's heads must be a multiple of k's, got {q[-2]} and {k[-2]}; "
+            f"q's heads must be a multiple of {k_name}'s, got {q[-2]} and {k[-2]}; "
             "the layout is (batch, seqlen, heads, dim)"
         )
 
 
 def _batch(q: Tensor, k: Tensor, lengths: Lengths) -> int:
-    """The number of sequences, on which every argument that has one must agree."""
     counts = {name: x.shape[0] for name, x in (("q", q), ("k", k)) if x.ndim == 4}
     for name, x in zip(Lengths._fields, lengths, strict=True):
         if x is not None:
-            counts[name] = _count_sequences(name, x)
+            counts[name] = count_sequences(name, x)
+    return agreed_batch(counts)
+
+
+def agreed_batch(counts: dict[str, int]) -> int:
+    """The number of sequences, on which every argument that has one must agree."""
     batch, *others = set(counts.values())
     if others:
         found = ", ".join(f"{count} in {name}" for name, count in counts.items())
@@ -159,10 +201,8 @@ def _batch(q: Tensor, k: Tensor, lengths: Lengths) -> int:
     return batch
 
 
-def _count_sequences(name: str, x: Tensor) -> int:
-    check_tensor(name, x)
-    if x.dtype not in _INTEGERS:
-        raise TypeError(f"{name} must hold integers, preferably int32, got {x.dtype}")
+def count_sequences(name: str, x: Tensor) -> int:
+    check_integers(name, x)
     extra = name.startswith("cu_")
     if x.ndim != 1 or x.shape[0] < extra:
         wanted = "(batch + 1,)" if extra else "(batch,)"
@@ -180,12 +220,10 @@ def _recipe(precision: Precision, dtype: torch.dtype) -> Recipe | None:
     return recipe
 
 
-def _check_descale(name: str, x: Tensor, problem: Problem) -> None:
+def check_descale(name: str, x: Tensor, scaled: torch.dtype, problem: Problem) -> None:
     check_tensor(name, x)
-    if problem.dtype != E4M3:
-        raise ValueError(
-            f"{name} applies only to {E4M3} inputs, got {problem.dtype}; precision= finds its own scales"
-        )
+    if scaled != E4M3:
+        raise ValueError(f"{name} applies only to {E4M3} inputs, got {scaled}; pass {name}=None")
     if x.dtype != torch.float32:
         raise TypeError(f"{name} must be torch.float32, got {x.dtype}")
     wanted = problem.batch, problem.heads_kv

@@ -1,13 +1,23 @@
 """Checks on tensors shaped like results: a caller's `out`, and the inputs of the backward pass."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from flash3.arguments import check_tensor
+from flash3.problem import out_dtype
 
 
 def lse_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def empty_results(q: Tensor, dim_v: int) -> tuple[Tensor, Tensor]:
+    """(out, lse) as an operator returns them."""
+    *batch, rows, heads, _ = q.shape
+    out = q.new_empty((*batch, rows, heads, dim_v), dtype=out_dtype(q.dtype))
+    return out, q.new_empty((*batch, heads, rows), dtype=lse_dtype(q.dtype))
 
 
 def check_like(
@@ -18,20 +28,28 @@ def check_like(
         raise TypeError(f"{name} must be {dtype}, got {x.dtype}")
     if x.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(x.shape)}")
+    check_device(name, x, device)
+
+
+def check_device(name: str, x: Tensor, device: torch.device) -> None:
     if x.device != device:
-        raise ValueError(f"{name} must be on {device}, as q is, got {x.device}")
+        raise ValueError(f"{name} must be on {device}, with the other tensors, got {x.device}")
 
 
-def check_writable(out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
+def check_writable(out: Tensor, inputs: Mapping[str, Tensor]) -> None:
     """Refuses an `out` whose writes could land on each other, or on an input that is still being read."""
-    if not out.is_contiguous() and _overlaps_itself(out):
-        raise ValueError(
-            f"out overlaps itself, with strides {out.stride()}; pass a tensor that is not expanded"
-        )
+    check_unexpanded("out", out)
     storage = out.untyped_storage()
-    for name, x in (("q", q), ("k", k), ("v", v)):
+    for name, x in inputs.items():
         if x.untyped_storage() is storage and _overlap(_extent(out), _extent(x)):
             raise ValueError(f"out overlaps the memory that {name} spans; pass a separate tensor")
+
+
+def check_unexpanded(name: str, x: Tensor) -> None:
+    if not x.is_contiguous() and _overlaps_itself(x):
+        raise ValueError(
+            f"{name} overlaps itself, with strides {x.stride()}; pass a tensor that is not expanded"
+        )
 
 
 def _overlaps_itself(x: Tensor) -> bool:

@@ -1,8 +1,9 @@
 """Finds the path for a call and runs it. A call whose signature was seen before costs one dict lookup."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +19,9 @@ from flash3.problem import E4M3, Descales, EightBitPath, Lengths, Path, Problem
 
 DENSE = Lengths()
 MAX_PLANS = 4096
+INT32_MAX = 2**31 - 1
+
+_Plan = TypeVar("_Plan")
 
 
 class Plan(NamedTuple):
@@ -30,7 +34,7 @@ class Plan(NamedTuple):
         if not self.converts_lengths:
             return lengths
         device = self.problem.device
-        return Lengths(*(x if x is None else x.to(device, torch.int32).contiguous() for x in lengths))
+        return Lengths(*(x if x is None else to_int32(x, device) for x in lengths))
 
 
 _plans: dict[tuple[object, ...], Plan] = {}
@@ -48,7 +52,7 @@ def forward(
 ) -> tuple[Tensor, Tensor | None]:
     problem, path, converts_lengths = found = plan(q, k, v, lengths, options, extras)
     if out is not None:
-        claim(out, problem, q, k, v)
+        claim(out, problem, {"q": q, "k": k, "v": v})
     if converts_lengths:
         lengths = found.ready(lengths)
     if extras is None:
@@ -74,10 +78,10 @@ def backward(
     return found.path.backward(dout, q, k, v, out, lse, dlse, found.ready(lengths))
 
 
-def claim(out: Tensor, problem: Problem, q: Tensor, k: Tensor, v: Tensor) -> None:
+def claim(out: Tensor, problem: Problem, inputs: Mapping[str, Tensor]) -> None:
     """Checks a caller's `out`, and marks it as written: autograd cannot see a kernel's writes."""
     check_like("out", out, problem.out_shape, problem.out_dtype, problem.device)
-    check_writable(out, q, k, v)
+    check_writable(out, inputs)
     torch.autograd.graph.increment_version(out)
 
 
@@ -90,11 +94,26 @@ def plan(
         pass  # a new signature, or arguments too malformed to have one: the checks tell which
     problem = to_problem(q, k, v, lengths, options, extras)
     path = _choose_path(problem)
-    ready = all(x is None or _is_ready(x, problem.device) for x in lengths)
-    if len(_plans) >= MAX_PLANS:
-        _plans.clear()  # plans are cheap to rebuild, and this is atomic across threads
-    _plans[_signature(q, k, v, lengths, options, extras)] = new = Plan(problem, path, not ready)
+    ready = all(x is None or is_int32(x, problem.device) for x in lengths)
+    return remember(_plans, _signature(q, k, v, lengths, options, extras), Plan(problem, path, not ready))
+
+
+def remember(plans: dict[tuple[object, ...], _Plan], signature: tuple[object, ...], new: _Plan) -> _Plan:
+    if len(plans) >= MAX_PLANS:
+        plans.clear()  # plans are cheap to rebuild, and this is atomic across threads
+    plans[signature] = new
     return new
+
+
+def is_int32(x: Tensor, device: torch.device) -> bool:
+    """Whether a path can take these lengths or indices as they are."""
+    return x.dtype == torch.int32 and x.device == device and (x.stride(-1) == 1 or x.is_contiguous())
+
+
+def to_int32(x: Tensor, device: torch.device) -> Tensor:
+    if x.dtype == torch.int64:
+        x = x.clamp(-1, INT32_MAX)  # or an index that is far out of range could wrap to one that is not
+    return x.to(device, torch.int32).contiguous()
 
 
 @cache
@@ -107,27 +126,27 @@ def is_hopper(device: torch.device) -> bool:
 
 def reason(problem: Problem) -> str:
     """Names the path that a problem takes, and why."""
-    if _suits_kernels(problem):
+    if suits_kernels(problem):
         return f"Hopper path: {problem.dtype} on {problem.device}, which has compute capability 9.0"
     if is_hopper(problem.device):
         return f"Portable path: the Hopper kernels take float16, bfloat16 and e4m3, not {problem.dtype}"
     return f"Portable path: {problem.device} is not a Hopper GPU"
 
 
-def _suits_kernels(problem: Problem) -> bool:
+def suits_kernels(problem: Problem) -> bool:
     return problem.dtype in (torch.float16, torch.bfloat16, E4M3) and is_hopper(problem.device)
 
 
 def _choose_path(problem: Problem) -> Path:
     if not problem.is_8bit:
-        return HopperPath(problem) if _suits_kernels(problem) else PortablePath(problem)
+        return HopperPath(problem) if suits_kernels(problem) else PortablePath(problem)
     rounded = _choose_eight_bit_path(problem)
     exact = _choose_path(replace(problem, recipe=None, tiling=None)) if problem.recipe else None
     return EightBit(problem, rounded, exact)
 
 
 def _choose_eight_bit_path(problem: Problem) -> EightBitPath:
-    return HopperEightBit(problem) if _suits_kernels(problem) else PortableEightBit(problem)
+    return HopperEightBit(problem) if suits_kernels(problem) else PortableEightBit(problem)
 
 
 def _signature(
@@ -145,10 +164,6 @@ def _signature(
     if extras is not None:
         signature += (tuple(None if x is None else (x.shape, x.dtype, x.layout) for x in extras),)
     return signature
-
-
-def _is_ready(x: Tensor, device: torch.device) -> bool:
-    return x.dtype == torch.int32 and x.device == device and x.is_contiguous()
 
 
 def _descales(extras: Extras, problem: Problem) -> Descales:

@@ -1,4 +1,7 @@
-"""The public functions. docs/api.md describes their arguments in full."""
+"""The public functions, but for `flash_attn_with_kvcache` and `flash_attn_combine`.
+
+docs/api.md describes their arguments in full.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -7,10 +10,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from flash3 import dispatch, ops, quantized
-from flash3.arguments import Extras, Options, Window, check_tensor, to_extras
+from flash3 import cache_dispatch, dispatch, ops, quantized
+from flash3.arguments import Extras, Options, Window, autocast, check_splits, to_extras
 from flash3.autograd import Attention
 from flash3.buffers import check_like, lse_dtype
+from flash3.cache_arguments import CacheOptions
+from flash3.cache_interface import attend_to_cache, autocast_operands
+from flash3.cache_problem import CacheOperands
 from flash3.dispatch import DENSE
 from flash3.eight_bit import own_share
 from flash3.kernels.config import Tiling
@@ -40,6 +46,7 @@ def flash_attn_func(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
     deterministic: bool = False,
+    num_splits: int = 0,
     tiling: Tiling | None = None,
     out: Tensor | None = None,
     return_lse: bool = False,
@@ -58,6 +65,7 @@ def flash_attn_func(
         q_descale, k_descale, v_descale: What float8_e4m3fn inputs are multiplied by: float32, and
             broadcastable to (batch, heads_kv). Such inputs give a bfloat16 output and no gradient.
         deterministic: Makes the gradients the same bits on every run, as the output always is.
+        num_splits: The most parts that a sequence's keys may be split into. Only calls on a cache split.
         tiling: Overrides the tiling of the Hopper forward kernel.
         out: Where to write the output, if no gradient is needed.
         return_lse: Also returns each row's log-sum-exp of scaled scores, (batch, heads, Sq).
@@ -65,6 +73,8 @@ def flash_attn_func(
     Returns:
         out, (batch, Sq, heads, dim_v), or (out, lse). A row that sees no key has out 0 and LSE -inf.
     """
+    if num_splits != 0:
+        check_splits(num_splits)
     options = Options(softmax_scale, causal, window_size, deterministic, tiling, precision)
     return _attend(q, k, v, DENSE, options, out, return_lse, to_extras(q_descale, k_descale, v_descale))
 
@@ -80,6 +90,7 @@ def flash_attn_varlen_func(
     *,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
+    page_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Window = (-1, -1),
@@ -88,6 +99,7 @@ def flash_attn_varlen_func(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
     deterministic: bool = False,
+    num_splits: int = 0,
     tiling: Tiling | None = None,
     out: Tensor | None = None,
     return_lse: bool = False,
@@ -103,10 +115,19 @@ def flash_attn_varlen_func(
         cu_seqlens_k: The same for k and v; cu_seqlens_q if None and they are packed.
         max_seqlen_q, max_seqlen_k: Hints that other libraries need. They are never read.
         seqused_q, seqused_k: (batch,). Only the first seqused[b] rows of sequence b are used.
+        page_table: (batch, pages a sequence). Makes k and v a paged cache, (pages, page_size, heads_kv, dim),
+            and the call that of `flash_attn_with_kvcache`, with seqused_k as its cache_seqlens.
     """
-    lengths = _lengths(k, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
     options = Options(softmax_scale, causal, window_size, deterministic, tiling, precision)
-    return _attend(q, k, v, lengths, options, out, return_lse, to_extras(q_descale, k_descale, v_descale))
+    extras = to_extras(q_descale, k_descale, v_descale)
+    if page_table is not None:
+        lengths = Lengths(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+        operands = _cache_operands(q, k, v, lengths, page_table, extras)
+        return attend_to_cache(operands, CacheOptions(options, num_splits, varlen=True), out, return_lse)
+    if num_splits != 0:
+        check_splits(num_splits)
+    lengths = _lengths(k, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+    return _attend(q, k, v, lengths, options, out, return_lse, extras)
 
 
 def quantize(
@@ -146,10 +167,13 @@ def forward(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
     deterministic: bool = False,
+    num_splits: int = 0,
     tiling: Tiling | None = None,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The forward pass alone, dense or ragged, outside autograd and autocast. Returns (out, lse)."""
+    if num_splits != 0:
+        check_splits(num_splits)
     lengths = _lengths(k, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
     options = Options(softmax_scale, causal, window_size, deterministic, tiling, precision)
     with torch.no_grad():
@@ -211,6 +235,10 @@ def explain(
     cu_seqlens_k: Tensor | None = None,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cache_seqlens: Tensor | int | None = None,
+    cache_batch_idx: Tensor | None = None,
+    qv: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Window = (-1, -1),
@@ -219,14 +247,31 @@ def explain(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
     deterministic: bool = False,
+    num_splits: int = 0,
     tiling: Tiling | None = None,
 ) -> str:
-    """Says which path and tiling a call with these arguments would run, and why. Launches nothing."""
-    lengths = _lengths(k, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+    """Says which path and tiling a call with these arguments would run, and why. Launches nothing.
+
+    With any of page_table, cache_seqlens, cache_batch_idx and qv, the call is one on the caches k and v.
+    """
     options = Options(softmax_scale, causal, window_size, deterministic, tiling, precision)
+    extras = to_extras(q_descale, k_descale, v_descale)
+    if any(x is not None for x in (page_table, cache_seqlens, cache_batch_idx, qv)):
+        if cache_seqlens is not None and seqused_k is not None:
+            raise ValueError("cache_seqlens and seqused_k both give the cache's lengths; pass one of them")
+        lengths = Lengths(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+        operands = _cache_operands(q, k, v, lengths, page_table, extras)._replace(
+            batch_idx=cache_batch_idx, qv=qv
+        )
+        if cache_seqlens is not None:
+            operands = operands._replace(seqlens=cache_seqlens)
+        cache_options = CacheOptions(options, num_splits, varlen=cache_seqlens is None)
+        return cache_dispatch.plan(autocast_operands(operands), cache_options).describe()
+    check_splits(num_splits)
+    lengths = _lengths(k, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
     q, k, v = _autocast("q", q), _autocast("k", k), _autocast("v", v)
     plan: Callable[..., dispatch.Plan] = quantized.plan if any_quantized(q, k, v) else dispatch.plan
-    problem, path, _ = plan(q, k, v, lengths, options, to_extras(q_descale, k_descale, v_descale))
+    problem, path, _ = plan(q, k, v, lengths, options, extras)
     return f"{dispatch.reason(problem)}\n{path.describe()}"
 
 
@@ -298,12 +343,7 @@ def _any_requires_grad(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, extr
 
 
 def _autocast(name: str, x: Any) -> Any:
-    if isinstance(x, Quantized):
-        return x
-    check_tensor(name, x)
-    kind = x.device.type
-    eligible = x.is_floating_point() and x.dtype.itemsize in (2, 4) and torch.is_autocast_enabled(kind)
-    return x.to(torch.get_autocast_dtype(kind)) if eligible else x
+    return x if isinstance(x, Quantized) else autocast(name, x)
 
 
 def _lengths(
@@ -312,6 +352,19 @@ def _lengths(
     if cu_k is None and getattr(k, "ndim", None) == 3:
         cu_k = cu_q
     return Lengths(cu_q, cu_k, used_q, used_k)
+
+
+def _cache_operands(
+    q: Any, k: Any, v: Any, lengths: Lengths, page_table: Tensor | None, extras: Extras | None
+) -> CacheOperands:
+    cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k = lengths
+    if cu_seqlens_k is not None:
+        raise ValueError("a cache is not packed, so it takes no cu_seqlens_k; pass its lengths as seqused_k")
+    q_descale, k_descale, v_descale = extras or (None, None, None)
+    return CacheOperands(
+        q, k, v, cast(Tensor, seqused_k), page_table, cu_seqlens_q=cu_seqlens_q, seqused_q=seqused_q,
+        q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
+    )  # fmt: skip
 
 
 def _check_results(dout: Tensor, q: Tensor, v: Tensor, out: Tensor, lse: Tensor, dlse: Tensor | None) -> None:

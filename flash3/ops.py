@@ -8,22 +8,22 @@ from torch import Tensor
 
 from flash3 import dispatch
 from flash3.arguments import Extras, Options, check_options, to_extras
-from flash3.buffers import check_like, lse_dtype
+from flash3.buffers import check_like, empty_results
 from flash3.kernels.config import Tiling
-from flash3.problem import Lengths, out_dtype
+from flash3.problem import Lengths
 from flash3.recipe import Recipe, to_recipe
 
 _TILING_TYPES = tuple(get_type_hints(Tiling).values())  # each is int or bool
 _OPTIONAL = Lengths._fields + Extras._fields
 _TENSORS = ", ".join(f"Tensor? {name}" for name in _OPTIONAL)
-_OPTIONS = (
+OPTIONS = (
     "float? scale, bool causal, SymInt? left, SymInt? right, bool deterministic, SymInt[]? tiling,"
     " str? recipe"
 )
-_FORWARD = f"(Tensor q, Tensor k, Tensor v, {_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor)"
+_FORWARD = f"(Tensor q, Tensor k, Tensor v, {_TENSORS}, {OPTIONS}) -> (Tensor, Tensor)"
 _BACKWARD = (
     f"(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? dlse, {_TENSORS},"
-    f" {_OPTIONS}) -> (Tensor, Tensor, Tensor)"
+    f" {OPTIONS}) -> (Tensor, Tensor, Tensor)"
 )
 
 
@@ -36,7 +36,12 @@ def forward(
     out: Tensor | None,
     extras: Extras | None,
 ) -> tuple[Tensor, Tensor]:
-    result, lse = forward_op(q, k, v, *flatten(lengths, options, extras))
+    return deliver(forward_op(q, k, v, *flatten(lengths, options, extras)), out)
+
+
+def deliver(results: tuple[Tensor, Tensor], out: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Moves an operator's output to the caller's `out`, if there is one."""
+    result, lse = results
     if out is None:
         return result, lse
     check_like("out", out, result.shape, result.dtype, result.device)
@@ -45,26 +50,25 @@ def forward(
 
 def flatten(lengths: Lengths, options: Options, extras: Extras | None = None) -> tuple[Any, ...]:
     """The operators' trailing arguments: a schema has no place for a tuple or a dataclass."""
+    return *lengths, *(Extras() if extras is None else extras), *flatten_options(options)
+
+
+def flatten_options(options: Options) -> tuple[Any, ...]:
     check_options(options)
     scale, causal, (left, right), deterministic, tiling, precision = options
     numbers = None if tiling is None else [int(getattr(tiling, field.name)) for field in fields(tiling)]
-    tensors = *lengths, *(Extras() if extras is None else extras)
-    return (
-        *tensors,
-        scale,
-        bool(causal),
-        left,
-        right,
-        bool(deterministic),
-        numbers,
-        _spell(to_recipe(precision)),
-    )
+    return scale, bool(causal), left, right, bool(deterministic), numbers, _spell(to_recipe(precision))
+
+
+def unflatten_options(flat: tuple[Any, ...]) -> tuple[list[Any], Options]:
+    """The arguments before the options, and the options."""
+    *others, scale, causal, left, right, deterministic, numbers, words = flat
+    tiling = None if numbers is None else Tiling(*(t(n) for t, n in zip(_TILING_TYPES, numbers, strict=True)))
+    return others, Options(scale, causal, (left, right), deterministic, tiling, _read(words))
 
 
 def _unflatten(flat: tuple[Any, ...]) -> tuple[Lengths, Options, Extras | None]:
-    *tensors, scale, causal, left, right, deterministic, numbers, words = flat
-    tiling = None if numbers is None else Tiling(*(t(n) for t, n in zip(_TILING_TYPES, numbers, strict=True)))
-    options = Options(scale, causal, (left, right), deterministic, tiling, _read(words))
+    tensors, options = unflatten_options(flat)
     count = len(Lengths._fields)
     return Lengths(*tensors[:count]), options, to_extras(*tensors[count:])
 
@@ -96,9 +100,7 @@ def backward_op(
 
 @forward_op.register_fake
 def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[Tensor, Tensor]:
-    *batch, rows, heads, _ = q.shape
-    out = q.new_empty((*batch, rows, heads, v.shape[-1]), dtype=out_dtype(q.dtype))
-    return out, q.new_empty((*batch, heads, rows), dtype=lse_dtype(q.dtype))
+    return empty_results(q, v.shape[-1])
 
 
 @backward_op.register_fake

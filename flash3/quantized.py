@@ -74,7 +74,7 @@ def attend(
     found = plan(q, k, v, lengths, options, extras)
     assert isinstance(found.path, EightBit)
     if out is not None:
-        dispatch.claim(out, found.problem, *q._source.stand_ins)
+        dispatch.claim(out, found.problem, {})
     return found.path.rounded.attend(q._source.operands, found.ready(lengths), out, need_lse)
 
 

@@ -20,16 +20,11 @@ class KeyRanges(NamedTuple):
     stop: Tensor
 
 
-class Mask:
-    def __init__(self, problem: Problem, lengths: Lengths, total_keys: int) -> None:
-        self.total_keys = total_keys
-        self.group = problem.heads // problem.heads_kv
-        self.ranges = _key_ranges(problem, lengths, problem.device)
-        self.on_host: KeyRanges | None = None
-        if problem.device.type == "cpu":
-            self.on_host = self.ranges
-        elif all(x is None for x in lengths):
-            self.on_host = _key_ranges(problem, lengths, torch.device("cpu"))
+class RangeMask:
+    """Walks the keys in blocks. Given the ranges on the host too, it skips the blocks that are hidden."""
+
+    def __init__(self, ranges: KeyRanges, on_host: KeyRanges | None, group: int, total_keys: int) -> None:
+        self.ranges, self.on_host, self.group, self.total_keys = ranges, on_host, group, total_keys
 
     def blocks(self, rows: slice, size: int, align: int = 1) -> Iterator[tuple[slice, Tensor | None]]:
         """Yields each block of keys that `rows` may see, with its hidden pairs, or None if it has none.
@@ -57,6 +52,25 @@ class Mask:
         return range(int(start[live].min()), int(stop[live].max())), range(int(start.max()), int(stop.min()))
 
 
+class Mask(RangeMask):
+    def __init__(self, problem: Problem, lengths: Lengths, total_keys: int) -> None:
+        ranges, on_host = _key_ranges(problem, lengths, problem.device), None
+        if problem.device.type == "cpu":
+            on_host = ranges
+        elif all(x is None for x in lengths):
+            on_host = _key_ranges(problem, lengths, torch.device("cpu"))
+        super().__init__(ranges, on_host, problem.heads // problem.heads_kv, total_keys)
+
+
+def keys_seen(problem: Problem, row: Tensor, used_q: Tensor, first_k: Tensor, used_k: Tensor) -> KeyRanges:
+    """Of rows that are counted from the start of their sequence."""
+    left, right = problem.window
+    diagonal = row + used_k - used_q
+    start = first_k.expand_as(diagonal) if left is None else first_k + (diagonal - left).clamp(min=0)
+    stop = first_k + (used_k if right is None else used_k.minimum(diagonal + right + 1))
+    return KeyRanges(start, stop.where((row >= 0) & (row < used_q), 0))
+
+
 def _key_ranges(problem: Problem, lengths: Lengths, device: torch.device) -> KeyRanges:
     if problem.batch == 0:
         nothing = torch.zeros(1, problem.rows_q, dtype=torch.int64, device=device)
@@ -72,11 +86,5 @@ def _key_ranges(problem: Problem, lengths: Lengths, device: torch.device) -> Key
         row = row - first_q[owner]
     else:
         owner = sequences[:, None].expand(-1, problem.rows_q)
-    first_k, used_q, used_k = first_k[owner], used_q[owner], used_k[owner]
-
-    left, right = problem.window
-    diagonal = row + used_k - used_q
-    start = first_k if left is None else first_k + (diagonal - left).clamp(min=0)
-    stop = first_k + (used_k if right is None else used_k.minimum(diagonal + right + 1))
-    stop = stop.where((row >= 0) & (row < used_q), 0)
+    start, stop = keys_seen(problem, row, used_q[owner], first_k[owner], used_k[owner])
     return KeyRanges(start.reshape(1, -1), stop.reshape(1, -1)) if flat else KeyRanges(start, stop)

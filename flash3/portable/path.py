@@ -14,11 +14,7 @@ from flash3.problem import Lengths, Problem
 
 class PortablePath:
     def __init__(self, problem: Problem) -> None:
-        if problem.tiling is not None:
-            raise ValueError(
-                f"tiling applies only to the Hopper kernels, and {problem.dtype} on {problem.device} "
-                "runs the portable path; pass tiling=None"
-            )
+        refuse_tiling(problem)
         self.problem = problem
         self.dtype = lse_dtype(problem.dtype)  # of all arithmetic
         self.flat = problem.packed_q or problem.packed_k
@@ -102,9 +98,21 @@ class PortablePath:
         return torch.unflatten(x[:, rows], 2, (heads_kv, x.shape[2] // heads_kv)).transpose(1, 2)
 
 
+def refuse_tiling(problem: Problem) -> None:
+    if problem.tiling is not None:
+        raise ValueError(
+            f"tiling applies only to the Hopper kernels, and {problem.dtype} on {problem.device} "
+            "runs the portable path; pass tiling=None"
+        )
+
+
+def step_limits(device: torch.device) -> tuple[int, int]:
+    """The most scores, and keys, of one step. A CPU wants them in its cache; a GPU wants few launches."""
+    return (2**19, 256) if device.type == "cpu" else (2**24, 2048)
+
+
 def _tile_side(device: torch.device, tiles_at_once: int) -> int:
-    """A CPU wants a step's scores in its cache; a GPU wants few launches."""
-    scores, widest = (2**19, 256) if device.type == "cpu" else (2**24, 2048)
+    scores, widest = step_limits(device)
     return max(64, min(widest, math.isqrt(scores // max(tiles_at_once, 1)) // 64 * 64))
 
 
