@@ -9,10 +9,14 @@ PANEL = 64  # columns of a 128-byte swizzled panel of shared memory
 STEP = 16  # depth of a WGMMA, in 16-bit values
 SHARED_BYTES = 227 * 1024  # the most that a CTA can have, on every Hopper card
 QUEUE_BYTES = 448
+SERVING_BYTES = 512  # for longer work items, a queue of verdicts, and a sum over the CTA
 BARRIER_BYTES = 16  # of one stage of a ring
 SCALE_BYTES = 16  # the two scales of a block of 8-bit keys, padded to the least that TMA copies
 ONES = 8  # columns of ones after those of an 8-bit V, so that the product with P also sums P's rows
 DS_BUFFERS = 3  # of a sweep with a shared dQ
+WIDENER_REGISTERS = 48
+SLAB = 16  # rows of the workspace for split results are handed out this many at a time
+SLABS_PER_CONSUMER = ROWS // SLAB  # so the workspace has one tile for each consumer on the card
 SPARE_REGISTERS = 8  # the least that a consumer needs besides its matrices
 
 
@@ -45,11 +49,21 @@ class Variant:
     dim: int  # head dims, rounded up to 16: TMA fills the rest with zeros
     dim_v: int
     format: str = ""  # "e4m3" or "int8" if Q and K have 8 bits. P and V are then e4m3, and `dim` is padded
+    cache: str = ""  # "plain", "e4m3" or "latent" if K and V are in a cache. A latent V is also part of K
 
     @property
     def qk_columns(self) -> int:
         """Tiles count 16-bit columns, so 8-bit ones go two to a column."""
         return self.dim // 2 if self.format else self.dim
+
+    @property
+    def q_columns(self) -> int:
+        return PANEL + self.dim_v if self.cache == "latent" else self.qk_columns
+
+    @property
+    def pv_dtype(self) -> str:
+        """Widening e4m3 to f16 takes one instruction, and to bf16 four."""
+        return "f16" if self.cache == "e4m3" else self.dtype
 
     def v_tile(self, keys: int) -> tuple[int, int]:
         """Rows and columns. An 8-bit WGMMA cannot transpose, so its V is stored transposed."""
@@ -72,19 +86,41 @@ class Tiling:
     carry: bool = True  # a tile's last PV product and its epilogue overlap the next tile's first step
     lazy_rescale: bool = True  # O is rescaled only when a row's maximum has grown 256-fold
     paced: bool = False  # the work before each exponential is spread out among the exponentials
+    wideners: int = 1  # warpgroups that turn the blocks of an e4m3 cache into 16 bits
+    e4m3_stages: int = 2  # depth of the rings in which those blocks wait
 
     @property
     def widths(self) -> tuple[int, ...]:
         """The widths that a step comes in, narrowest first."""
         return _widths(self.block_keys, self.narrow_keys)
 
+    def row_groups(self, variant: Variant) -> int:
+        """Tiles of 64 queries in a work item. A latent O is so wide that the consumers share one."""
+        return 1 if variant.cache == "latent" else self.warpgroups
+
+    def out_columns(self, variant: Variant) -> int:
+        return variant.dim_v * self.row_groups(variant) // self.warpgroups
+
+    def registers(self, variant: Variant) -> tuple[int, int]:
+        """Of a consumer thread and of a producer thread."""
+        if variant.cache != "e4m3":
+            return register_split(self.warpgroups)
+        count = self.warpgroups + self.wideners + 1
+        left = 512 // count // 8 * 8 * count - 40 - self.wideners * WIDENER_REGISTERS
+        return min(left // self.warpgroups // 8 * 8, 240), 40
+
     def shared_bytes(self, variant: Variant) -> int:
-        kv = tile_bytes(self.block_keys, variant.qk_columns) + tile_bytes(*variant.v_tile(self.block_keys))
+        keys, groups = self.block_keys, self.row_groups(variant)
+        kv = tile_bytes(keys, variant.qk_columns) + tile_bytes(*variant.v_tile(keys)) + 2 * BARRIER_BYTES
         kv += SCALE_BYTES if variant.format else 0
-        q = self.q_stages * tile_bytes(ROWS, variant.qk_columns)
-        out = self.stage_output * tile_bytes(ROWS, variant.dim_v)
-        barriers = 2 * self.stages + self.warpgroups * self.q_stages
-        return self.stages * kv + self.warpgroups * (q + out) + barriers * BARRIER_BYTES + QUEUE_BYTES
+        total = self.stages * kv + groups * self.q_stages * (
+            tile_bytes(ROWS, variant.q_columns) + BARRIER_BYTES
+        )
+        total += self.stage_output * self.warpgroups * tile_bytes(ROWS, self.out_columns(variant))
+        if variant.cache == "e4m3":
+            narrow = (tile_bytes(keys, dim // 2) + BARRIER_BYTES for dim in (variant.dim, variant.dim_v))
+            total += self.e4m3_stages * sum(narrow)
+        return total + QUEUE_BYTES + SERVING_BYTES * bool(variant.cache)
 
     def check(self, variant: Variant) -> None:
         """Refuses a tiling that no kernel can have, naming the field or the resource."""
@@ -94,6 +130,8 @@ class Tiling:
             "narrow_keys": range(0, 257, STEP),
             "stages": range(2, 17),
             "q_stages": range(1, 5),
+            "wideners": range(1, 3),
+            "e4m3_stages": range(2, 17),
         }
         for name, allowed in ranges.items():
             if not isinstance(value := getattr(self, name), int) or value not in allowed:
@@ -101,23 +139,38 @@ class Tiling:
                 raise ValueError(
                     f"tiling.{name} must be {kind} from {allowed[0]} to {allowed[-1]}, got {value!r}"
                 )
-        if variant.format and (self.block_keys != KEY_BLOCK or self.narrow_keys % DEPTH):
-            raise ValueError(
-                f"an 8-bit tiling needs block_keys={KEY_BLOCK} and narrow_keys a multiple of {DEPTH}, got {self}"
-            )
-        if variant.format and (self.overlap or self.carry or self.paced):
-            raise ValueError(f"an 8-bit tiling needs overlap, carry and paced to be False, got {self}")
+        for demand, met in self._demands(variant).items():
+            if not met:
+                raise ValueError(f"{demand}, got {self}")
         s_and_p = self.block_keys // 2 + self.block_keys // (8 if variant.format else 4)
-        matrices = variant.dim_v // 2 + s_and_p + self.q_in_registers * variant.qk_columns // 4
+        matrices = self.out_columns(variant) // 2 + s_and_p + self.q_in_registers * variant.qk_columns // 4
         for resource, needed, limit in (
             ("bytes of shared memory", self.shared_bytes(variant), SHARED_BYTES),
-            ("registers a thread", matrices + SPARE_REGISTERS, register_split(self.warpgroups)[0]),
+            ("registers a thread", matrices + SPARE_REGISTERS, self.registers(variant)[0]),
         ):
             if needed > limit:
                 dims = f"{variant.dim}/{variant.dim_v}"
                 raise ValueError(
                     f"{self} needs {needed} {resource} at head dims {dims}, and there are {limit}"
                 )
+
+    def _demands(self, variant: Variant) -> dict[str, bool]:
+        demands = {}
+        if variant.format:
+            demands[f"8 bits need block_keys={KEY_BLOCK}"] = self.block_keys == KEY_BLOCK
+            demands[f"8 bits need narrow_keys to be a multiple of {DEPTH}"] = self.narrow_keys % DEPTH == 0
+            demands["8 bits need overlap=False and paced=False"] = not (self.overlap or self.paced)
+        if variant.format or variant.cache:
+            demands["8 bits and caches need carry=False"] = not self.carry
+        if variant.cache == "e4m3":
+            demands["block_keys must be a multiple of 32 * wideners"] = (
+                self.block_keys % (32 * self.wideners) == 0
+            )
+        if variant.cache == "latent":
+            demands["qv needs warpgroups=2"] = self.warpgroups == 2
+            plain = not (self.overlap or self.q_in_registers or self.stage_output)
+            demands["qv needs overlap, q_in_registers and stage_output to be False"] = plain
+        return demands
 
 
 @dataclass(frozen=True)

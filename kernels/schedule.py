@@ -6,6 +6,7 @@ longest tile first, so that the CTAs at work share few units. Only in its tail a
 that the run ends on short tiles alone.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,9 +14,11 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from flash3.kernels.hopper.dsl import ceil_div, divide, global_array, jit, registers, select
-from flash3.kernels.sequence import MARGINS, Sequences
+from flash3.kernels.sequence import Sequences
 
 WARP = 32
+
+Sizes = Callable[[Int32], list[Int32]]  # what a sequence adds to each total, tickets first
 
 
 class Order(NamedTuple):
@@ -33,52 +36,100 @@ class Assignment(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Tally:
+    """Running totals over a batch's sequences, of tickets and of whatever else a schedule counts.
+
+    Tickets only grow, so the batch is searched through a window that slides forward: a sequence to a lane.
+    """
+
+    first: cute.Tensor  # the window's first sequence
+    begin: cute.Tensor  # the totals before this lane's sequence
+    end: cute.Tensor  # and with it
+
+    @staticmethod
+    def create(totals: int) -> "Tally":
+        return Tally(registers(1, Int32, -WARP), registers(totals, Int32, 0), registers(totals, Int32, 0))
+
+    @jit
+    def find(self, ticket: Int32, count: Int32, sizes: Constexpr[Sizes]) -> tuple[Int32, list[Int32], Int32]:
+        """The ticket's sequence, the totals before it, and the end of its tickets, or of all if none has it."""
+        while (ticket >= _of_lane(self.end, WARP - 1)[0]) & (self.first[0] + WARP < count):
+            self._slide(count, sizes)
+        lane = cutlass.min(Int32(cute.arch.popc(cute.arch.vote_ballot_sync(ticket >= self.end[0]))), WARP - 1)
+        return self.first[0] + lane, _of_lane(self.begin, lane), _of_lane(self.end, lane)[0]
+
+    @jit
+    def _slide(self, count: Int32, sizes: Constexpr[Sizes]) -> None:
+        passed, lane = _of_lane(self.end, WARP - 1), cute.arch.lane_idx()
+        self.first[0] += WARP
+        self.end.fill(0)
+        if self.first[0] + lane < count:
+            _assign(self.end, sizes(self.first[0] + lane))
+        for i in cutlass.range_constexpr(len(passed)):
+            own = total = self.end[i]
+            for step in cutlass.range_constexpr(5):
+                below = cute.arch.shuffle_sync_up(total, 1 << step, mask_and_clamp=0)
+                total += select(lane >= 1 << step, below, 0)
+            self.begin[i], self.end[i] = passed[i] + total - own, passed[i] + total
+
+
+def _of_lane(values: cute.Tensor, lane: Int32 | int) -> list[Int32]:
+    return [cute.arch.shuffle_sync(values[i], lane) for i in range(cute.size(values))]
+
+
+def _assign(tensor: cute.Tensor, values: list[Int32]) -> None:
+    for i, value in enumerate(values):
+        tensor[i] = value
+
+
+@dataclass(frozen=True)
 class Schedule:
     """One warp of each CTA runs this. Tickets come from a counter that is zero between launches."""
 
     order: Order
     sequences: Sequences
     counter: Int64
-    # Tickets only grow, so a packed batch is searched through a window that slides forward: 32
-    # sequences, one to a lane. These are the window's first sequence, and each lane's range of tickets.
-    window: cute.Tensor
-    begin: cute.Tensor
-    end: cute.Tensor
+    tally: Tally
     # Under a causal mask the longest tile of keys is the first, and of queries the last.
     ascending: Constexpr[bool]
 
     @staticmethod
     def create(order: Order, sequences: Sequences, counter: Int64, ascending: bool = False) -> "Schedule":
-        window, begin, end = (registers(1, Int32, value) for value in (-WARP, 0, 0))
-        return Schedule(order, sequences, counter, window, begin, end, ascending)
+        return Schedule(order, sequences, counter, Tally.create(1), ascending)
 
     @jit
     def claim(self) -> Assignment:
         """The next tile. Each CTA must claim until the result is not valid, and no further."""
-        ticket = self._draw()
+        ticket = self.draw()
         first, units = Int32(0), self.order.units
         begin, end = Int32(0), Int32(0)
         if self.sequences.packed:
-            first, begin, end = self._search(ticket)
+            first, before, end = self.tally.find(ticket, self.sequences.count, self._tickets)
+            begin = before[0]
         else:
             units = units * self.sequences.batch
             end = units * ceil_div(self.sequences.extent, self.order.tile_rows)
         unit, tile = Int32(0), Int32(0)
         if ticket < end:
-            unit, tile = self._place(end - 1 - ticket, units, divide(end - begin, units)[0])
-        elif ticket == end + cute.arch.grid_dim()[0] - 1:  # the launch's last draw
-            global_array(self.counter, Int32)[0] = 0
+            unit, tile = self.place(end - 1 - ticket, units, divide(end - begin, units)[0])
+        self.reset(ticket, end)
         sequence, unit = divide(unit, self.order.units)
         return Assignment(ticket < end, first + sequence, unit, tile)
 
     @jit
-    def _draw(self) -> Int32:
+    def draw(self) -> Int32:
         ticket = Int32(0)
         if cute.arch.lane_idx() == 0:
             ticket = cute.arch.atomic_add(global_array(self.counter, Int32).iterator, Int32(1))
         return cute.arch.shuffle_sync(ticket, 0)
 
-    def _place(self, remaining: Int32, units: Int32, tiles: Int32) -> tuple[Int32, Int32]:
+    @jit
+    def reset(self, ticket: Int32, end: Int32) -> None:
+        """Zeroes the counter if this ticket was the launch's last: each CTA gets one past the end."""
+        if (ticket >= end) & (ticket == end + cute.arch.grid_dim()[0] - 1):
+            global_array(self.counter, Int32)[0] = 0
+
+    def place(self, remaining: Int32, units: Int32, tiles: Int32) -> tuple[Int32, Int32]:
         """The unit and the tile that are `remaining` tickets from the run's end."""
         tail_units = cutlass.min(ceil_div(self.order.tail_tiles, tiles), units)
         in_tail = remaining < tail_units * tiles
@@ -88,29 +139,5 @@ class Schedule:
         tile += passed
         return units - 1 - unit, tiles - 1 - tile if self.ascending else tile
 
-    @jit
-    def _search(self, ticket: Int32) -> tuple[Int32, Int32, Int32]:
-        """The ticket's sequence and that sequence's range of tickets; past the last, `end` is the total."""
-        count = self.sequences.batch + MARGINS
-        passed = cute.arch.shuffle_sync(self.end[0], WARP - 1)
-        while (ticket >= passed) & (self.window[0] + WARP < count):
-            self._slide(passed)
-            passed = cute.arch.shuffle_sync(self.end[0], WARP - 1)
-        lane = cutlass.min(Int32(cute.arch.popc(cute.arch.vote_ballot_sync(ticket >= self.end[0]))), WARP - 1)
-        begin, end = cute.arch.shuffle_sync(self.begin[0], lane), cute.arch.shuffle_sync(self.end[0], lane)
-        return self.window[0] + lane, begin, end
-
-    @jit
-    def _slide(self, passed: Int32) -> None:
-        lane = cute.arch.lane_idx()
-        self.window[0] += WARP
-        tickets = Int32(0)
-        if self.window[0] + lane < self.sequences.batch + MARGINS:
-            rows = self.sequences.span(self.window[0] + lane).rows
-            tickets = ceil_div(rows, self.order.tile_rows) * self.order.units
-        total = tickets
-        for step in cutlass.range_constexpr(5):
-            total += select(
-                lane >= 1 << step, cute.arch.shuffle_sync_up(total, 1 << step, mask_and_clamp=0), 0
-            )
-        self.begin[0], self.end[0] = passed + total - tickets, passed + total
+    def _tickets(self, sequence: Int32) -> list[Int32]:
+        return [ceil_div(self.sequences.span(sequence).rows, self.order.tile_rows) * self.order.units]

@@ -7,7 +7,17 @@ import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
 from flash3.kernels.config import ROWS
-from flash3.kernels.hopper.dsl import clamp, divide, global_array, jit, load_global, ptx, select, thread
+from flash3.kernels.hopper.dsl import (
+    clamp,
+    divide,
+    global_array,
+    jit,
+    load_global,
+    load_or,
+    ptx,
+    select,
+    thread,
+)
 from flash3.kernels.hopper.fragment import HALVES, own_row
 from flash3.kernels.hopper.tma import Box, Layout
 
@@ -36,6 +46,10 @@ class Sequences:
     @property
     def packed(self) -> Boolean:
         return self.cu_seqlens != 0
+
+    @property
+    def count(self) -> Int32:
+        return self.batch + select(self.packed, MARGINS, 0)
 
     @jit
     def span(self, index: Int32) -> Span:
@@ -68,7 +82,7 @@ class Slots(NamedTuple):
     @jit
     def owner(self, slot: Int32, sequences: Sequences, size: Constexpr[int]) -> Int32:
         """The last sequence that starts at or before the slot, or else the first."""
-        low, high = divide(slot, self.sequence_stride)[0], Int32(0)
+        low, high = divide(slot, cutlass.max(self.sequence_stride, 1))[0], Int32(0)
         if sequences.packed:
             low, high = Int32(0), sequences.batch - 1
         while low < high:
@@ -84,6 +98,10 @@ class Packing(NamedTuple):
     heads: Int32
     positions: Int32
     group: Int32  # query heads to a KV head, a multiple of `heads`
+
+    @property
+    def rows(self) -> Int32:
+        return self.heads * self.positions
 
 
 class RowLayout(NamedTuple):
@@ -101,13 +119,14 @@ class RowValues:
     layout: RowLayout
 
     def read(self, box: Box, inside: Boolean, default: float = 0.0) -> Float32:
-        wanted = inside & (self.address != 0)
-        return ptx("@$2 ld.global.f32 $0, [$1];", self._locate(box), wanted, updates=[Float32(default)])[0]
+        return load_or(self._locate(box), Float32(default), inside & (self.address != 0))
 
     def write(self, box: Box, value: Float32, inside: Boolean) -> None:
         """The four threads of a quad pass the same value."""
-        wanted = inside & (self.address != 0) & (thread() & 3 == 0)
-        ptx("@$2 st.global.f32 [$0], $1;", self._locate(box), value, wanted)
+        self.store(box, value, inside & (thread() & 3 == 0))
+
+    def store(self, box: Box, value: Float32, wanted: Boolean) -> None:
+        ptx("@$2 st.global.f32 [$0], $1;", self._locate(box), value, wanted & (self.address != 0))
 
     def _locate(self, box: Box) -> Int64:
         index = self.layout.batch_stride * Int64(box.batch) + self.layout.head_stride * Int64(box.head)

@@ -22,6 +22,7 @@ HEADROOM = 8.0  # log2 of the largest weight; FP16 holds it with room to spare
 # rounding would show in the weights, and the reference is subtracted first.
 FUSED_LIMIT = 4096.0
 TINY_SCALE = 2.0**-100  # leaves every weight at exactly 1, as a scale of 0 does, but keeps -inf
+LOWEST = -3e38  # finite, so that -inf never meets -inf
 PACE = 8
 ALWAYS = -(1 << 31)
 LOG2E = math.log2(math.e)
@@ -68,7 +69,10 @@ def rounded_product(a: Float32, b: Float32) -> Float32:
 
 def normalise(share: Float32, reference: Float32, used: Boolean) -> tuple[Float32, Float32]:
     """A row's normaliser and log-sum-exp, from this thread's share of its weights."""
-    total = across_quad(share, operator.add)
+    return _normalise(across_quad(share, operator.add), reference, used)
+
+
+def _normalise(total: Float32, reference: Float32, used: Boolean) -> tuple[Float32, Float32]:
     seen = used & ~(total == 0.0)
     lse = reference + cute.math.log2(total, fastmath=True) * (1 / LOG2E)
     return select(seen, cute.arch.rcp_approx(total), 0.0), select(seen, lse, -math.inf)
@@ -163,6 +167,32 @@ class Softmax:
 
 def _maximum(s: Accumulator, half: int) -> Float32:
     return across_quad(fold(s.row(half), cute.arch.fmax), cute.arch.fmax)
+
+
+@dataclass(frozen=True)
+class Merger:
+    """Some columns of one row of attention over many keys, from its results over parts of them."""
+
+    values: cute.Tensor
+    peak: cute.Tensor  # the largest LSE so far
+    total: cute.Tensor
+
+    @staticmethod
+    def create(columns: int) -> "Merger":
+        return Merger(registers(columns, Float32, 0), registers(1, Float32, LOWEST), registers(1, Float32, 0))
+
+    def add(self, parts: Sequence[tuple[list[Float32], Float32]]) -> None:
+        """Takes values with their LSE. Those of a part that saw no key must be finite."""
+        peak = fold([self.peak[0], *(lse for _, lse in parts)], cute.arch.fmax)
+        rescale, *weights = (exp2((lse - peak) * LOG2E) for lse in (self.peak[0], *(lse for _, lse in parts)))
+        self.peak[0], self.total[0] = peak, sum(weights, self.total[0] * rescale)
+        for i in range(cute.size(self.values)):
+            terms = (values[i] * weight for (values, _), weight in zip(parts, weights, strict=True))
+            self.values[i] = sum(terms, self.values[i] * rescale)
+
+    def finish(self) -> tuple[list[Float32], Float32]:
+        normaliser, lse = _normalise(self.total[0], self.peak[0], Boolean(True))
+        return [self.values[i] * normaliser for i in range(cute.size(self.values))], lse
 
 
 def subtract_lse(s: Accumulator, scale: Float32, lse: list[Float32]) -> None:

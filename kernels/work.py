@@ -13,7 +13,7 @@ from cutlass import Boolean, Constexpr, Int32, Int64, cute
 from flash3.kernels.hopper.dsl import ceil_div, divide, registers, select
 from flash3.kernels.hopper.tma import Box
 from flash3.kernels.mask import Band, Window
-from flash3.kernels.schedule import Order, Schedule
+from flash3.kernels.schedule import Assignment, Order, Schedule
 from flash3.kernels.sequence import Packing, Sequences
 
 
@@ -111,8 +111,11 @@ class Dispatcher:
 
     def claim(self) -> Work:
         """Best called once the last item's loads are on their way: any sooner unbalances the SMs."""
+        return self.describe(self.schedule.claim())
+
+    def describe(self, assignment: Assignment) -> Work:
         packing, tile_rows = self.partition.packing, self.partition.order.tile_rows
-        valid, sequence, unit, tile = self.schedule.claim()
+        valid, sequence, unit, tile = assignment
         sequence = select(valid, sequence, 0)
         owned, walked = self.schedule.sequences.span(sequence), self.walked.span(sequence)
         head, position = unit * packing.heads, tile * tile_rows

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from flash3.hopper.path import HopperPath
+from flash3.hopper.path import HopperPath, nothing_seen
 from flash3.problem import Descales, Lengths, RoundTrip
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class HopperEightBit(HopperPath):
         self, operands: tuple[Any, ...], lengths: Lengths, out: Tensor | None, need_lse: bool
     ) -> tuple[Tensor, Tensor | None]:
         if self.is_empty:
-            return self._nothing_seen(out, need_lse)
+            return nothing_seen(self.problem, out, need_lse)
         q, k, v, *scales = operands
         return self._forward(q, k, v, lengths, out, need_lse, scales)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flash3.hopper import cache, compiler, plan
-from flash3.hopper.operands import addresses, blank, is_walkable, launching, layout, row_layout, walkable
+from flash3.hopper.operands import addresses, blank, is_walkable, launching, row_layout, tile_layout, walkable
 from flash3.kernels.config import Tiling, Variant
 from flash3.kernels.forward.kernel import Forward
 from flash3.kernels.forward.layout import Geometry
@@ -63,7 +63,6 @@ class ForwardPass:
 
     def _geometry(self, operands: Sequence[Tensor], scale: float) -> Any:
         problem = self.problem
-        # Tiles count 16-bit columns, whatever the operand's type.
-        layouts = (layout(x)._replace(columns=x.shape[-1] * x.itemsize // 2) for x in operands)
+        layouts = map(tile_layout, operands)
         slots = plan.slots(problem.batch, problem.rows_k, problem.packed_k, KEY_BLOCK)
         return compiler.constant(Geometry._make((*layouts, row_layout(problem), self.cut, slots, scale)))

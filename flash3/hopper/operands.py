@@ -1,18 +1,16 @@
 """Tensors as the kernels take them: an address, and a layout that TMA can walk."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
+from flash3.hopper.counters import counters
 from flash3.kernels.hopper.tma import Layout
 from flash3.kernels.sequence import RowLayout
 from flash3.problem import Problem
 
 ALIGNMENT = 16  # bytes, for TMA
-
-_counters: dict[tuple[int, int], Tensor] = {}
 
 
 def is_walkable(x: Tensor) -> bool:
@@ -48,6 +46,11 @@ def layout(x: Tensor) -> Layout:
     return Layout(*x.shape[-3:], *(0, *strides[:-1])[-3:])
 
 
+def tile_layout(x: Tensor) -> Layout:
+    """Tiles count 16-bit columns, whatever the operand's type."""
+    return layout(x)._replace(columns=x.shape[-1] * x.itemsize // 2)
+
+
 def row_layout(problem: Problem) -> RowLayout:
     return RowLayout(0 if problem.packed_q else problem.heads * problem.rows_q, problem.rows_q)
 
@@ -57,32 +60,11 @@ def addresses(tensors: Iterable[Tensor | None]) -> list[int]:
 
 
 def launching(device: torch.device, launch: Callable[..., None], *arguments: object) -> None:
-    """Calls launch(*arguments, counter, stream) with the device current. `torch.cuda.device` costs more."""
+    """Calls launch(*arguments, counters, stream) with the device current. `torch.cuda.device` costs more."""
     previous = torch._C._cuda_exchangeDevice(device.index)
     try:
         stream = torch._C._cuda_getCurrentRawStream(device.index)
-        counter = _ticket_counter(device, stream)
-        launch(*arguments, counter.data_ptr(), stream)
+        held = counters(device, stream)
+        launch(*arguments, held.data_ptr(), stream)
     finally:
         torch._C._cuda_maybeExchangeDevice(previous)
-
-
-def _ticket_counter(device: torch.device, stream: int) -> Tensor:
-    """The scheduler's counter, which each launch leaves at zero, and which launches that may overlap must
-    not share. Those on one stream do not overlap. A graph can be replayed on any stream, so it gets its own.
-    """
-    if torch._C._cuda_isCurrentStreamCapturing():  # which also gives a new thread its CUDA context
-        return torch.zeros(1, dtype=torch.int32, device=device)
-    counter = _counters.get((device.index, stream))
-    if counter is None:
-        # This thread's allocations may be going to a private pool that allows nothing to outlive the call,
-        # as when torch.compile warms a CUDA graph up.
-        with ThreadPoolExecutor(1) as other_thread:
-            counter = other_thread.submit(_zero, torch.cuda.current_stream(device)).result()
-        _counters[device.index, stream] = counter
-    return counter
-
-
-def _zero(stream: torch.cuda.Stream) -> Tensor:
-    with torch.cuda.stream(stream):
-        return torch.zeros(1, dtype=torch.int32, device=stream.device)

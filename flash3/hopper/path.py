@@ -11,6 +11,13 @@ from flash3.hopper import plan, tiling
 from flash3.problem import Lengths, Problem
 
 
+def nothing_seen(problem: Problem, out: Tensor | None, need_lse: bool) -> tuple[Tensor, Tensor | None]:
+    if out is None:
+        out = torch.empty(problem.out_shape, dtype=problem.out_dtype, device=problem.device)
+    lse = out.new_full(problem.lse_shape, -math.inf, dtype=torch.float32) if need_lse else None
+    return out.zero_(), lse
+
+
 class HopperPath:
     def __init__(self, problem: Problem) -> None:
         plan.check_rows(problem)
@@ -35,7 +42,7 @@ class HopperPath:
         self, q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, out: Tensor | None, need_lse: bool
     ) -> tuple[Tensor, Tensor | None]:
         if self.is_empty:
-            return self._nothing_seen(out, need_lse)
+            return nothing_seen(self.problem, out, need_lse)
         return self._forward(q, k, v, lengths, out, need_lse)
 
     def backward(
@@ -52,13 +59,6 @@ class HopperPath:
         if self.is_empty:
             return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
         return self._backward(dout, q, k, v, out, lse, dlse, lengths)
-
-    def _nothing_seen(self, out: Tensor | None, need_lse: bool) -> tuple[Tensor, Tensor | None]:
-        problem = self.problem
-        if out is None:
-            out = torch.empty(problem.out_shape, dtype=problem.out_dtype, device=problem.device)
-        lse = out.new_full(problem.lse_shape, -math.inf, dtype=torch.float32) if need_lse else None
-        return out.zero_(), lse
 
     @cached_property
     def _forward(self) -> Callable[..., tuple[Tensor, Tensor | None]]:

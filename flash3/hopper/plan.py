@@ -1,15 +1,22 @@
 """From a problem's sizes to how a kernel will cut it up. Pure arithmetic."""
 
+import math
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from flash3.kernels.config import ROWS, STEP, Variant
+from flash3.cache_problem import CacheProblem
+from flash3.kernels.config import PANEL, ROWS, STEP, Variant
 from flash3.kernels.quant.format import padded
-from flash3.problem import E4M3, Problem
+from flash3.problem import E4M3, Problem, out_dtype
 from flash3.recipe import Recipe
 
+DTYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", E4M3: "e4m3"}
 MAX_DIM = 256
+MAX_LATENT_DIM = 512
+MIN_PIECE = 8  # keys for which a TMA copy is worth its instructions
 MAX_ROWS = 2**29  # sums of two lengths and a window must fit in 32 bits
 TAIL_WAVES = 2  # of tiles that go out longest first, where tiles differ in length
 CONVOYS = 8  # of a unit's tiles of keys in the tail. Alone, each would find none of its queries in L2
@@ -31,10 +38,24 @@ def variant_of(dtype: torch.dtype, dim: int, dim_v: int, recipe: Recipe | None =
         raise ValueError(
             f"the Hopper kernels take head dims up to {MAX_DIM}, got {dim} for q and {dim_v} for v"
         )
-    name, dim_v = "f16" if dtype == torch.float16 else "bf16", ceil_div(dim_v, STEP) * STEP
+    name, dim_v = DTYPES[out_dtype(dtype)], ceil_div(dim_v, STEP) * STEP
     if recipe is not None or dtype == E4M3:
         return Variant(name, padded(dim), dim_v, recipe.format if recipe else "e4m3")
     return Variant(name, ceil_div(dim, STEP) * STEP, dim_v)
+
+
+def cache_variant(
+    dtype: torch.dtype, dim: int, dim_v: int, cache_dtype: torch.dtype, latent: bool
+) -> Variant:
+    dtype = out_dtype(dtype)  # e4m3 queries are widened first
+    if not latent:
+        return replace(variant_of(dtype, dim, dim_v), cache="e4m3" if cache_dtype == E4M3 else "plain")
+    if cache_dtype == E4M3 or dim > PANEL or dim_v > MAX_LATENT_DIM:
+        raise ValueError(
+            f"on Hopper, qv takes a 16-bit cache with head dims up to {PANEL} for k and {MAX_LATENT_DIM} "
+            f"for v, got {cache_dtype}, {dim} and {dim_v}"
+        )
+    return Variant(DTYPES[dtype], PANEL, ceil_div(dim_v, 2 * PANEL) * 2 * PANEL, cache="latent")
 
 
 def check_rows(problem: Problem) -> None:
@@ -47,12 +68,29 @@ def check_rows(problem: Problem) -> None:
 def cut_queries(problem: Problem, warpgroups: int, sms: int) -> Cut:
     """Packs the divisor of the group that takes the fewest tiles. Of equals, the largest fits a mask best."""
     group, rows = max(problem.heads // problem.heads_kv, 1), mean_rows_q(problem)
-    divisors = (heads for heads in range(min(group, ROWS), 0, -1) if group % heads == 0)
-    heads = min(divisors, key=lambda heads: group // heads * ceil_div(rows, ROWS // heads * warpgroups))
+    heads = min(
+        _divisors(group), key=lambda heads: group // heads * ceil_div(rows, ROWS // heads * warpgroups)
+    )
     units, tile_rows = problem.heads // heads, ROWS // heads * warpgroups
     tiles = units * _tiles(problem.batch, problem.rows_q, problem.packed_q, tile_rows)
     order = (units, tile_rows, 1, _tail(problem, sms))
     return Cut(problem.batch, (heads, ROWS // heads, group), _window(problem), order, min(sms, tiles))
+
+
+def cut_requests(problem: Problem, row_groups: int, sms: int) -> Cut:
+    """Packs all the heads that fit, as any request may be one token. The kernel splits tiles to fill the card."""
+    group = problem.heads // problem.heads_kv
+    heads = next(_divisors(group))
+    order = (problem.heads // heads, ROWS // heads * row_groups, 1, _tail(problem, sms))
+    return Cut(problem.batch, (heads, ROWS // heads, group), _window(problem), order, sms)
+
+
+def pieces(problem: CacheProblem, block_keys: int) -> tuple[int, int]:
+    """The keys that one TMA copy takes, and the multiple of slots at which it may start: 0 if at none."""
+    if not problem.paged:
+        return block_keys, 1
+    piece = math.gcd(problem.page_size, block_keys & -block_keys)
+    return (piece, piece) if piece >= MIN_PIECE else (MIN_PIECE, 0)
 
 
 def cut_keys(problem: Problem, warpgroups: int, sms: int) -> Cut:
@@ -97,6 +135,11 @@ def mean_keys_seen(problem: Problem) -> int:
 
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
+
+
+def _divisors(group: int) -> Iterator[int]:
+    """The numbers of heads that can share a warpgroup, largest first."""
+    return (heads for heads in range(min(group, ROWS), 0, -1) if group % heads == 0)
 
 
 def _mean_rows(batch: int, rows: int, packed: bool) -> int:

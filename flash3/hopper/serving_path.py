@@ -1,18 +1,63 @@
-"""The Hopper path for a KV cache."""
+"""The Hopper path for a KV cache. The compiler is imported by the first launch, and no sooner."""
 
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
 from torch import Tensor
 
 from flash3.cache_problem import CacheOperands, CacheProblem
+from flash3.hopper import plan, tiling
+from flash3.hopper.path import nothing_seen
+
+if TYPE_CHECKING:
+    from flash3.hopper.append import AppendPass
+    from flash3.hopper.serving import ServingPass
 
 
 class HopperCache:
     def __init__(self, problem: CacheProblem) -> None:
-        self.problem = problem
+        attention = problem.attention
+        plan.check_rows(attention)
+        self.problem = replace(problem, max_splits=1) if attention.deterministic else problem
+        self.sms = torch.cuda.get_device_properties(attention.device).multi_processor_count
+        self.variant = plan.cache_variant(
+            attention.dtype, attention.dim, attention.dim_v, problem.dtype, problem.latent
+        )
+        self.tiling = attention.tiling or tiling.serving_tiling(self.variant)
+        self.tiling.check(self.variant)
+        self.is_empty = 0 in (attention.batch, attention.rows_q)
+        self.appends = bool(attention.batch and (problem.rows_new or problem.rotary or attention.is_8bit))
 
     def describe(self) -> str:
-        raise NotImplementedError
+        cut = plan.cut_requests(self.problem.attention, self.tiling.row_groups(self.variant), self.sms)
+        piece, alignment = plan.pieces(self.problem, self.tiling.block_keys)
+        return (
+            f"{'A launch that appends, rotates or widens, then ' * self.appends}{self.tiling}\n"
+            f"  {cut.ctas} CTAs; a tile is {cut.order[1]} rows of {cut.packing[0]} query head(s)\n"
+            f"  Keys are {f'copied by TMA, {piece} at a time' if alignment else 'gathered'}, and "
+            f"{'never split' if self.problem.max_splits == 1 else 'split on the device'}"
+        )
 
     def attend(
         self, operands: CacheOperands, out: Tensor | None, need_lse: bool
     ) -> tuple[Tensor, Tensor | None]:
-        raise NotImplementedError
+        serving = self._serving
+        serving.check(operands)
+        q = self._append(operands) if self.appends else operands.q
+        if self.is_empty:
+            return nothing_seen(self.problem.attention, out, need_lse)
+        return serving(q, operands, out, need_lse)
+
+    @cached_property
+    def _serving(self) -> "ServingPass":
+        from flash3.hopper.serving import ServingPass
+
+        return ServingPass(self.problem, self.variant, self.tiling, self.sms)
+
+    @cached_property
+    def _append(self) -> "AppendPass":
+        from flash3.hopper.append import AppendPass
+
+        return AppendPass(self.problem)

@@ -1,9 +1,10 @@
 """The table of measured tilings, and the choice among its rows."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from flash3.hopper.plan import mean_keys_seen
-from flash3.kernels.config import Sweep, Tiling, Variant
+from flash3.kernels.config import SHARED_BYTES, Sweep, Tiling, Variant
 from flash3.problem import Problem
 
 FUSED_FROM = 2048  # keys that a query must see for the fused sweep to pay for its passes over memory
@@ -70,17 +71,30 @@ EIGHT_BIT = {  # the forward pass, for head dims up to these
     (128, 128): Tiling(3, stages=4, stage_output=True, overlap=False, carry=False),
     (256, 256): Tiling(2, q_stages=2, overlap=False, carry=False),
 }
+E4M3_CACHE = {
+    (64, 64): Tiling(2, 128, 64, carry=False, e4m3_stages=4),
+    (128, 128): Tiling(2, 96, 32, carry=False, e4m3_stages=4),
+    (256, 256): Tiling(1, 64, 0, carry=False),
+}
+LATENT = Tiling(2, 64, 0, overlap=False, carry=False)
 # fmt: on
 
 
 def forward_tiling(variant: Variant, sliding: bool) -> Tiling:
     """No length has a say, so that a new shape never compiles."""
     if variant.format:
-        return next(
-            x for (dim, dim_v), x in EIGHT_BIT.items() if variant.dim <= dim and variant.dim_v <= dim_v
-        )
+        return _look_up(EIGHT_BIT, variant)
     row = _row(variant)
     return row.sliding if sliding and row.sliding else row.forward
+
+
+def serving_tiling(variant: Variant) -> Tiling:
+    """One for prefill and decode alike: the forward pass's, with all spare memory given to loads in flight."""
+    if variant.cache != "plain":
+        return LATENT if variant.cache == "latent" else _look_up(E4M3_CACHE, variant)
+    base = replace(_row(variant).forward, q_stages=1, stage_output=False, carry=False)
+    deeper = (replace(base, stages=stages) for stages in range(8, 1, -1))
+    return next(x for x in deeper if x.shared_bytes(variant) <= SHARED_BYTES)
 
 
 def backward_choices(variant: Variant, deterministic: bool) -> list[tuple[Sweep, ...]]:
@@ -92,6 +106,10 @@ def backward_choices(variant: Variant, deterministic: bool) -> list[tuple[Sweep,
 def backward_sweeps(variant: Variant, problem: Problem) -> tuple[Sweep, ...]:
     choices = backward_choices(variant, problem.deterministic)
     return choices[-1] if mean_keys_seen(problem) >= FUSED_FROM else choices[0]
+
+
+def _look_up(table: dict[tuple[int, int], Tiling], variant: Variant) -> Tiling:
+    return next(x for (dim, dim_v), x in table.items() if variant.dim <= dim and variant.dim_v <= dim_v)
 
 
 def _row(variant: Variant) -> Row:

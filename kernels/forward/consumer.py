@@ -1,18 +1,19 @@
 """What a consumer warpgroup does around its steps, be they of 16 bits (pipelined.py) or 8 (promoting.py)."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32
+from cutlass import Boolean, Constexpr, Int32, Int64
 
 from flash3.kernels.config import Tiling, Variant
-from flash3.kernels.forward.layout import Buffers
+from flash3.kernels.forward.layout import Buffers, Geometry
 from flash3.kernels.hopper.dsl import ceil_div, jit, select
 from flash3.kernels.hopper.fragment import Accumulator, Packed
 from flash3.kernels.hopper.gemm import Gemm
 from flash3.kernels.hopper.ring import TileRing, Turns
 from flash3.kernels.mask import Band
-from flash3.kernels.output import Output
+from flash3.kernels.output import Direct, Output, Staged
 from flash3.kernels.sequence import OwnRows, RowValues
 from flash3.kernels.work import Partition, Share, Work
 
@@ -45,8 +46,57 @@ class Consumer:
     variant: Constexpr[Variant]
     tiling: Constexpr[Tiling]
 
+    @staticmethod
+    def parts(
+        index: Int32,
+        geometry: Geometry,
+        buffers: Buffers,
+        out: Int64,
+        lse: Int64,
+        staged: Staged | None,
+        variant: Variant,
+        tiling: Tiling,
+    ) -> dict[str, Any]:
+        """The fields above, for a subclass to be built from."""
+        rows = OwnRows.of(geometry.partition.packing)
+        return {
+            "index": index,
+            "partition": geometry.partition,
+            "rows": rows,
+            "buffers": buffers,
+            "q": buffers.q.copy(index if tiling.row_groups(variant) > 1 else 0),
+            "q_held": Packed.allocate(variant.qk_columns) if tiling.q_in_registers else None,
+            "turns": Turns(index, tiling.warpgroups if tiling.pingpong else 1),
+            "lse": RowValues(lse, geometry.lse),
+            "output": staged or Direct(out, geometry.out, rows),
+            "variant": variant,
+            "tiling": tiling,
+        }
+
+    @jit
+    def run(self) -> None:
+        """One tile after another."""
+        self.turns.start()
+        visit = self.next_visit()
+        while visit.valid:
+            self.begin()
+            self.skip(visit)
+            if visit.blocks > 0:
+                self.open(visit)
+                self.walk(visit)
+            self.end(visit)
+            visit = self.next_visit()
+        self.output.close()
+
+    def begin(self) -> None:
+        raise NotImplementedError
+
     def step(self, visit: Visit, block: Int32, width: int, opens: bool) -> None:
         """Takes the first `width` keys of a block."""
+        raise NotImplementedError
+
+    def end(self, visit: Visit) -> None:
+        """Writes the tile's rows, if it has any."""
         raise NotImplementedError
 
     @jit
@@ -95,7 +145,8 @@ class Consumer:
             visit.band.apply(s, self.rows.positions, key)
 
     def share(self, work: Work) -> Share:
-        return work.share(work.rank_of(self.index, self.tiling.warpgroups), self.partition)
+        groups = self.tiling.row_groups(self.variant)
+        return work.share(work.rank_of(self.index, groups) if groups > 1 else 0, self.partition)
 
     def next_visit(self) -> Visit:
         work, size = self.buffers.queue.take(), self.tiling.block_keys
@@ -105,7 +156,7 @@ class Consumer:
         return Visit(
             valid=work.sequence >= 0,
             has_rows=share.has_rows,
-            in_turns=work.fills(self.tiling.warpgroups, self.partition.packing),
+            in_turns=work.fills(self.tiling.row_groups(self.variant), self.partition.packing),
             band=share.band,
             skipped=work.blocks(size) - blocks,
             blocks=blocks,

@@ -1,27 +1,28 @@
 """The forward kernel's launch, and the split of its warps into roles."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, GridConstant, Int32, Int64, cute
 from cutlass.experimental.cuda.tensor_map import TensorMap
 
-from flash3.kernels.config import ONES, ROWS, Tiling, Variant, register_split
+from flash3.kernels.config import ONES, Tiling, Variant
+from flash3.kernels.forward.consumer import Consumer
 from flash3.kernels.forward.layout import Buffers, Geometry
 from flash3.kernels.forward.pipelined import Pipelined
-from flash3.kernels.forward.producer import Producer
+from flash3.kernels.forward.producer import Producer, follow
 from flash3.kernels.forward.promoting import Promoting
-from flash3.kernels.hopper.dsl import jit, launch_persistent, registers, start_after_previous_kernel, warp
-from flash3.kernels.hopper.fragment import Accumulator, Packed
-from flash3.kernels.hopper.gemm import Gemm
-from flash3.kernels.hopper.ring import Turns
+from flash3.kernels.forward.sources import Blocks, Rows, ScaledKeys, TransposedValues
+from flash3.kernels.hopper.arena import Arena
+from flash3.kernels.hopper.dsl import jit, launch_persistent, start_after_previous_kernel, warp
+from flash3.kernels.hopper.fragment import Accumulator
 from flash3.kernels.hopper.tma import Tma, describe
-from flash3.kernels.output import Direct, Staged
+from flash3.kernels.output import Staged
 from flash3.kernels.quant.scales import ScaleAddresses, Scales
 from flash3.kernels.quant.softmax import BlockSoftmax
-from flash3.kernels.sequence import OwnRows, RowValues, Sequences
-from flash3.kernels.softmax import Softmax
+from flash3.kernels.sequence import RowValues, Sequences, Slots
 from flash3.kernels.work import Dispatcher
 
 E4M3_ONES = 0x38383838
@@ -87,29 +88,29 @@ class Forward:
         counter: Int64,
     ) -> None:
         tiling, partition = self.tiling, geometry.partition
-        box_rows = partition.packing.positions * partition.packing.heads
-        q, o = Tma.bind(q_map, geometry.q, box_rows), Tma.bind(out_map, geometry.out, box_rows)
+        q = Tma.bind(q_map, geometry.q, partition.packing.rows)
+        o = Tma.bind(out_map, geometry.out, partition.packing.rows)
         k, v = Tma.bind(k_map, geometry.k, tiling.block_keys), Tma.bind(v_map, geometry.v, self._v_rows)
-        buffers = Buffers.allocate(self.variant, tiling)
-        # Heads that do not divide 64 leave rows that no load fills. Junk there would keep softmax alarmed.
-        buffers.q.first.clear(tiling.warpgroups * tiling.q_stages, when=box_rows < ROWS)
+        buffers = Buffers.allocate(Arena(tiling.shared_bytes(self.variant)), self.variant, tiling)
+        buffers.clear_idle_rows(self.variant, tiling, partition.packing)
         for stage in cutlass.range_constexpr(tiling.stages if self.variant.format else 0):
             buffers.v.first.nth(stage).from_row(self._v_rows).fill(ONES, E4M3_ONES, when=Boolean(True))
         start_after_previous_kernel()
 
         scales = self._scales(geometry, buffers, scale_addresses)
-        producer = Producer(partition, buffers, geometry.slots, scales, tiling)
-        consumer_registers, producer_registers = register_split(tiling.warpgroups)
+        producer = Producer(partition, buffers, self.variant, tiling)
+        k_blocks, v_blocks = _sources(k, v, buffers, geometry.slots, scales)
+        consumer_registers, producer_registers = tiling.registers(self.variant)
         role = warp()
         if role < 4:
             cute.arch.setmaxregister_decrease(producer_registers)
             if role == 0:
                 dispatcher = Dispatcher.create(partition, queries, keys, counter, tiling.warpgroups, False)
-                producer.lead(dispatcher, k)
+                producer.lead(dispatcher, k_blocks)
             elif role == 1:
-                producer.load_values(v)
+                follow(buffers.queue, [partial(producer.load_blocks, v_blocks)])
             elif role == 2:
-                producer.load_queries(q)
+                follow(buffers.queue, [producer.query_loader(q)])
         else:
             cute.arch.setmaxregister_increase(consumer_registers)
             self._consumer((role >> 2) - 1, geometry, buffers, scales, o, out, lse).run()
@@ -135,29 +136,16 @@ class Forward:
         lse: Int64,
     ) -> Pipelined | Promoting:
         variant, tiling = self.variant, self.tiling
-        rows, accumulator = OwnRows.of(geometry.partition.packing), Accumulator.allocate(variant.dim_v, 0.0)
-        common = {
-            "index": index,
-            "partition": geometry.partition,
-            "rows": rows,
-            "buffers": buffers,
-            "q": buffers.q.copy(index),
-            "q_held": Packed.allocate(variant.qk_columns) if tiling.q_in_registers else None,
-            "turns": Turns(index, tiling.warpgroups if tiling.pingpong else 1),
-            "lse": RowValues(lse, geometry.lse),
-            "output": Staged(o, buffers.out.nth(index), index)
-            if buffers.out
-            else Direct(out, geometry.out, rows),
-            "variant": variant,
-            "tiling": tiling,
-        }
+        staged = Staged(o, buffers.out.nth(index), index) if buffers.out else None
+        common = Consumer.parts(index, geometry, buffers, out, lse, staged, variant, tiling)
         if scales:
             softmax = BlockSoftmax.create(lse != 0, tiling.lazy_rescale)
+            accumulator = Accumulator.allocate(variant.dim_v, 0.0)
             return Promoting(**common, softmax=softmax, scales=scales, scale=geometry.scale, o=accumulator)
-        return Pipelined(
-            **common,
-            softmax=Softmax.create(geometry.scale, tiling.lazy_rescale, tiling.paced),
-            p=Packed.allocate(tiling.block_keys),
-            pending=registers(1, Int32, 0),
-            pv=Gemm(accumulator, variant.dtype, tiling.block_keys, accumulate=True),
-        )
+        return Pipelined(**common, **Pipelined.state(geometry.scale, variant, tiling))
+
+
+def _sources(k: Tma, v: Tma, buffers: Buffers, slots: Slots, scales: Scales | None) -> tuple[Blocks, Blocks]:
+    if scales:
+        return ScaledKeys(k, buffers.k, slots, scales), TransposedValues(v, buffers.v, slots)
+    return Rows(k, buffers.k), Rows(v, buffers.v)

@@ -10,7 +10,7 @@ from flash3.kernels.hopper.arena import Arena
 from flash3.kernels.hopper.ring import Queue, Ring, TileRing
 from flash3.kernels.hopper.tile import Tile
 from flash3.kernels.hopper.tma import Layout
-from flash3.kernels.sequence import RowLayout, Slots
+from flash3.kernels.sequence import Packing, RowLayout, Slots
 from flash3.kernels.work import Partition, Work
 
 
@@ -37,18 +37,25 @@ class Buffers:
     scales: Int32 | None  # of each stage of 8-bit K
 
     @staticmethod
-    def allocate(variant: Variant, tiling: Tiling) -> "Buffers":
-        arena = Arena(tiling.shared_bytes(variant))
-        count, stages, keys = tiling.warpgroups, tiling.stages, tiling.block_keys
-        q = Tile.allocate(arena, count * tiling.q_stages, ROWS, variant.qk_columns)
-        k = Tile.allocate(arena, stages, keys, variant.qk_columns)
-        v = Tile.allocate(arena, stages, *variant.v_tile(keys))
+    def allocate(
+        arena: Arena, variant: Variant, tiling: Tiling, record: type = Work, followers: int = 2
+    ) -> "Buffers":
+        """`followers` counts the warps that read the queue and are not consumers."""
+        count, groups, stages = tiling.warpgroups, tiling.row_groups(variant), tiling.stages
+        q = Tile.allocate(arena, groups * tiling.q_stages, ROWS, variant.q_columns)
+        k = Tile.allocate(arena, stages, tiling.block_keys, variant.qk_columns)
+        v = Tile.allocate(arena, stages, *variant.v_tile(tiling.block_keys))
         out = Tile.allocate(arena, count, ROWS, variant.dim_v) if tiling.stage_output else None
+        writers = 4 * tiling.wideners if variant.cache == "e4m3" else 1
         return Buffers(
-            Queue.create(arena, Work, readers=4 * count + 2),  # the consumers, and the loaders of Q and V
-            TileRing(Ring.create(arena, tiling.q_stages, readers=4, copies=count), q),
-            TileRing(Ring.create(arena, stages, readers=4 * count), k),
-            TileRing(Ring.create(arena, stages, readers=4 * count), v),
+            Queue.create(arena, record, readers=4 * count + followers),
+            TileRing(Ring.create(arena, tiling.q_stages, readers=4 * count // groups, copies=groups), q),
+            TileRing(Ring.create(arena, stages, readers=4 * count, writers=writers), k),
+            TileRing(Ring.create(arena, stages, readers=4 * count, writers=writers), v),
             out,
             arena.take(stages * SCALE_BYTES) if variant.format else None,
         )
+
+    def clear_idle_rows(self, variant: Variant, tiling: Tiling, packing: Packing) -> None:
+        """Heads that do not divide 64 leave rows of Q that no load fills. Junk there keeps softmax alarmed."""
+        self.q.first.clear(tiling.row_groups(variant) * tiling.q_stages, when=packing.rows < ROWS)

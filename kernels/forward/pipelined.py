@@ -6,14 +6,15 @@ last product of the tile before, and writes that tile out.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Int32, cute
+from cutlass import Constexpr, Float32, Int32, cute
 
-from flash3.kernels.config import STEP
+from flash3.kernels.config import STEP, Tiling, Variant
 from flash3.kernels.forward.consumer import Consumer, Visit
-from flash3.kernels.hopper.dsl import jit
-from flash3.kernels.hopper.fragment import HALVES, Packed
+from flash3.kernels.hopper.dsl import jit, registers
+from flash3.kernels.hopper.fragment import HALVES, Accumulator, Packed
 from flash3.kernels.hopper.gemm import Gemm
 from flash3.kernels.softmax import Softmax
 
@@ -25,6 +26,16 @@ class Pipelined(Consumer):
     pending: cute.Tensor  # keys in P that are still to be multiplied by V
     pv: Gemm
 
+    @staticmethod
+    def state(scale: Float32, variant: Variant, tiling: Tiling) -> dict[str, Any]:
+        o = Accumulator.allocate(tiling.out_columns(variant), 0.0)
+        return {
+            "softmax": Softmax.create(scale, tiling.lazy_rescale, tiling.paced),
+            "p": Packed.allocate(tiling.block_keys),
+            "pending": registers(1, Int32, 0),
+            "pv": Gemm(o, variant.pv_dtype, tiling.block_keys, accumulate=True),
+        }
+
     @jit
     def run(self) -> None:
         self.turns.start()
@@ -34,7 +45,7 @@ class Pipelined(Consumer):
             if visit.blocks > 0:
                 carries = self.pending[0] > 0
                 self.open(visit)
-                if carries:
+                if carries & self.tiling.carry:
                     self._write()
                 self.pv.result.clear()
                 self.walk(visit)
@@ -48,37 +59,44 @@ class Pipelined(Consumer):
 
     @jit
     def step(self, visit: Visit, block: Int32, width: Constexpr[int], opens: Constexpr[bool]) -> None:
-        carries = self.pending[0] > 0 if cutlass.const_expr(opens) else True
+        multiplies = self.tiling.carry or not opens
+        carries = self.pending[0] > 0 if cutlass.const_expr(opens and multiplies) else multiplies
         self.buffers.k.wait()
         self.turns.take(visit.in_turns)
         qk = self.issue_qk(width)
-        if carries:
-            self.buffers.v.wait()
-        self._issue_pv(opens)
+        if cutlass.const_expr(multiplies):
+            if carries:
+                self.buffers.v.wait()
+            self._issue_pv(opens)
         self.turns.give(visit.in_turns)
-        if cutlass.const_expr(opens):
+        if cutlass.const_expr(opens and multiplies):
             if carries:
                 self._normalise()
 
-        qk.wait(pending=1 if self.tiling.overlap else 0)
+        qk.wait(pending=int(self.tiling.overlap and multiplies))
         s = qk.result
         self.release_qk(block, opens)
+        self.score(s)
         self.mask(s, visit, block)
         # Waiting for PV inside a branch first keeps ptxas from hoisting the wait above the exponentials.
         if cutlass.const_expr(opens):
             self.softmax.begin(s)
-            if carries:
+            if cutlass.const_expr(multiplies):
+                if carries:
+                    self.pv.wait()
+                    self.buffers.v.release()
                 self.pv.wait()
-                self.buffers.v.release()
-            self.pv.wait()
         else:
             if self.softmax.update(s):
                 self.pv.wait()
                 self.pv.result.scale_rows(self.softmax.rescale)
             self.pv.wait()
             self.buffers.v.release()
-        self.p.assign(s.rounded(self.variant.dtype))
+        self.p.assign(s.rounded(self.pv.dtype))
         self.pending[0] = width
+
+    def score(self, s: Accumulator) -> None:
+        """Products of Q and K need nothing more to be scores."""
 
     @jit
     def _drain(self) -> None:

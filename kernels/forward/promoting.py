@@ -30,20 +30,12 @@ class Promoting(Consumer):
     scale: Float32  # of the softmax
     o: Accumulator
 
-    @jit
-    def run(self) -> None:
-        self.turns.start()
-        visit = self.next_visit()
-        while visit.valid:
-            self._begin()
-            self.skip(visit)
-            if visit.blocks > 0:
-                self.open(visit)
-                self.walk(visit)
-            if visit.has_rows:
-                self._write()
-            visit = self.next_visit()
-        self.output.close()
+    def begin(self) -> None:
+        work = self.buffers.queue.recall(0)
+        box = work.source(self.share(work), work.head)
+        rows = [(self.rows.at(box, half), self.rows.inside(box, half)) for half in HALVES]
+        self.softmax.begin([self.scales.rows.read(*row, default=1.0) for row in rows])
+        self.o.clear()
 
     @jit
     def step(self, visit: Visit, block: Int32, width: Constexpr[int], opens: Constexpr[bool]) -> None:
@@ -68,6 +60,11 @@ class Promoting(Consumer):
         self.buffers.v.release()
         self.softmax.add(sums, weights)
 
+    @jit
+    def end(self, visit: Visit) -> None:
+        if visit.has_rows:
+            self._write()
+
     def _promote(self, p: Packed, keys: int, factors: list[Float32]) -> list[Float32]:
         """O += factors * P V. Returns P's row sums, which come from the columns of ones that follow V's."""
         eights = (self.variant.dim_v + ONES) // 8
@@ -79,13 +76,6 @@ class Promoting(Consumer):
             chunk.wait()
             self.o.add(start, chunk.result, factors)
         return [chunk.result.row(half)[-1] for half in HALVES]
-
-    def _begin(self) -> None:
-        work = self.buffers.queue.recall(0)
-        box = work.source(self.share(work), work.head)
-        rows = [(self.rows.at(box, half), self.rows.inside(box, half)) for half in HALVES]
-        self.softmax.begin([self.scales.rows.read(*row, default=1.0) for row in rows])
-        self.o.clear()
 
     def _write(self) -> None:
         work, normalisers = self.buffers.queue.recall(0), registers(2, Float32)

@@ -91,6 +91,11 @@ def load_global(address: Int64, words: int, wanted: Boolean | bool = True) -> li
     return ptx(zeros + code, address, wanted, returns=[Int32] * words)
 
 
+def load_or(address: Int64, default: Any, wanted: Boolean) -> Any:
+    """An Int32 or a Float32, or the default if it is not wanted."""
+    return ptx("@$2 ld.global.b32 $0, [$1];", address, wanted, updates=[default])[0]
+
+
 def store_global(address: Int64, words: Sequence[Int32], wanted: Boolean) -> None:
     ptx(f"@$1 st.global.v{len(words)}.b32 [$0], {vector(2, len(words))};", address, wanted, *words)
 

@@ -10,6 +10,10 @@ from flash3.kernels.hopper.arena import Arena
 from flash3.kernels.hopper.dsl import ELECT, jit, ptx, registers, select, vector
 from flash3.kernels.hopper.tile import Tile
 
+# Named barriers: 0 is the CTA's, and Turns has the next three.
+PAIR_BARRIER = 4  # of two producer warps
+OWN_BARRIERS = 5  # one for each consumer
+
 
 @dataclass(frozen=True)
 class Ring:
@@ -177,7 +181,7 @@ class Turns:
     index: Int32
     count: Constexpr[int]
 
-    FIRST_BARRIER = 1  # named barrier 0 is the CTA's
+    FIRST_BARRIER = 1
 
     def start(self) -> None:
         self.give(self.index == self.count - 1)
@@ -194,4 +198,9 @@ class Turns:
 
 
 def sync_warpgroup(index: Int32) -> None:
-    cute.arch.barrier(barrier_id=index + Turns.FIRST_BARRIER + 4, number_of_threads=128)
+    cute.arch.barrier(barrier_id=index + OWN_BARRIERS, number_of_threads=128)
+
+
+def any_of_warpgroup(index: Int32, condition: Boolean) -> Boolean:
+    """Synchronises it too."""
+    return ptx("bar.red.or.pred $0, $1, 128, $2;", index + OWN_BARRIERS, condition, returns=[Boolean])[0]

@@ -19,9 +19,16 @@ from cutlass import Boolean, Constexpr, Float32, Int32, cute
 from flash3.kernels.hopper.dsl import jit, registers, select
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, across_quad, fold
 from flash3.kernels.quant.format import CODES_PER_OCTAVE, TOP_CODE
-from flash3.kernels.softmax import FUSED_LIMIT, HEADROOM, LOG2E, TINY_SCALE, exp2, normalise, rounded_product
-
-LOWEST = -3e38  # finite, so that -inf never meets -inf
+from flash3.kernels.softmax import (
+    FUSED_LIMIT,
+    HEADROOM,
+    LOG2E,
+    LOWEST,
+    TINY_SCALE,
+    exp2,
+    normalise,
+    rounded_product,
+)
 
 
 @dataclass(frozen=True)

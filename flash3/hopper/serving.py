@@ -1,0 +1,125 @@
+"""Launches attention over a KV cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flash3.cache_problem import CacheOperands, CacheProblem
+from flash3.hopper import cache, plan
+from flash3.hopper.operands import (
+    ALIGNMENT,
+    addresses,
+    blank,
+    is_walkable,
+    launching,
+    row_layout,
+    tile_layout,
+    walkable,
+)
+from flash3.kernels.config import SLAB, SLABS_PER_CONSUMER, Tiling, Variant
+from flash3.kernels.serving.kernel import Serving
+from flash3.kernels.serving.layout import Descale, Geometry, Paging
+from flash3.kernels.softmax import TINY_SCALE
+
+WAVE_KEYS = 1024  # a CTA takes a further wave of splits only if each is about this long
+
+
+def paging(problem: CacheProblem, operands: CacheOperands) -> Paging:
+    capacity, table = problem.attention.rows_k, operands.page_table
+    return Paging(
+        problem.attention.batch,
+        problem.pages,
+        max(problem.page_size, 1),
+        problem.entries,
+        0 if table is None else table.stride(0),
+        min(capacity, problem.rotary.rows) if problem.rotary else capacity,
+        problem.rows_new,
+    )
+
+
+def requests(operands: CacheOperands) -> tuple[int, ...]:
+    """Field for field, the kernels' Requests."""
+    x = operands
+    seqlen, seqlens = (0, x.seqlens.data_ptr()) if isinstance(x.seqlens, Tensor) else (x.seqlens, 0)
+    arrays = x.page_table, x.batch_idx, x.leftpad, x.cu_seqlens_q, x.seqused_q, x.cu_seqlens_new
+    return seqlen, seqlens, *addresses(arrays)
+
+
+def descale(x: Tensor | None, problem: CacheProblem) -> Descale:
+    if x is None:
+        return Descale(0, 0)
+    shape = problem.attention.batch, problem.attention.heads_kv
+    return Descale._make(stride * x.itemsize for stride in x.expand(shape).stride())
+
+
+class ServingPass:
+    def __init__(self, problem: CacheProblem, variant: Variant, tiling: Tiling, sms: int) -> None:
+        self.problem, self.tiling, attention = problem, tiling, problem.attention
+        self.cut = plan.cut_requests(attention, tiling.row_groups(variant), sms)
+        self.out_shape, self.out_dtype = attention.out_shape, attention.out_dtype
+        self.negates = attention.scale < 0 and variant.cache != "e4m3"
+        slabs = SLABS_PER_CONSUMER * tiling.warpgroups * sms * (problem.max_splits != 1)
+        self.workspace_size = slabs * SLAB * (1 + tiling.out_columns(variant))
+        self.launcher = cache.launcher(Serving(variant, tiling))
+        self.geometries: dict[tuple[object, ...], Any] = {}
+        self.direct: set[tuple[object, ...]] = set()  # shapes and strides that TMA is known to walk
+
+    def check(self, operands: CacheOperands) -> None:
+        for name, x in (("k", operands.k_cache), ("v", operands.v_cache)):
+            if not self._walks(x) and x.numel():
+                raise ValueError(
+                    f"a cache is never copied, so {name}'s address, strides and head dim must be multiples of "
+                    f"{ALIGNMENT} bytes, with a last stride of 1; got shape {tuple(x.shape)} and strides "
+                    f"{x.stride()} of {x.dtype}, at storage offset {x.storage_offset()}"
+                )
+
+    def __call__(
+        self, q: Tensor, operands: CacheOperands, out: Tensor | None, need_lse: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        attention, x = self.problem.attention, operands
+        if out is None:
+            out = q.new_empty(self.out_shape, dtype=self.out_dtype)
+        lse = q.new_empty(attention.lse_shape, dtype=torch.float32) if need_lse else None
+        workspace = q.new_empty(self.workspace_size, dtype=torch.float32)
+        q = self._queries(q)
+        qv = q if x.qv is None else self._queries(x.qv)
+        result = out if self._walks(out) else blank(out, out.shape)
+        # TMA needs a real address even for a cache with no slot, which it then never reads.
+        k, v = (x.k_cache, x.v_cache) if x.k_cache.data_ptr() else (q, q)
+        tensors = q, qv, k, v, result
+        at = addresses((*tensors, lse, workspace, x.q_descale, x.k_descale, x.v_descale))
+        strides = q.stride(), qv.stride(), result.stride()
+        with cache.geometry(self.geometries, strides, lambda: self._geometry(tensors, x)) as geometry:
+            launching(attention.device, self.launcher, geometry, at, requests(x))
+        if result is not out:
+            out.copy_(result[..., : out.shape[-1]])
+        return out, lse
+
+    def _queries(self, q: Tensor) -> Tensor:
+        q = -q if self.negates else q  # the softmax needs a positive scale
+        return q if self._walks(q) else walkable(q)
+
+    def _walks(self, x: Tensor) -> bool:
+        key = x.shape, x.stride(), x.dtype
+        if key not in self.direct and is_walkable(x):
+            self.direct.add(key)
+        return key in self.direct and x.data_ptr() % ALIGNMENT == 0
+
+    def _geometry(self, tensors: tuple[Tensor, ...], operands: CacheOperands) -> Geometry:
+        problem, scale = self.problem, self.problem.attention.scale
+        descales = operands.q_descale, operands.k_descale, operands.v_descale
+        return Geometry._make(
+            (
+                *map(tile_layout, tensors),
+                row_layout(problem.attention),
+                self.cut,
+                paging(problem, operands),
+                *plan.pieces(problem, self.tiling.block_keys),
+                min(problem.max_splits or plan.MAX_ROWS, plan.MAX_ROWS),
+                WAVE_KEYS,
+                *(descale(x, problem) for x in descales),
+                max(abs(scale), TINY_SCALE),
+                -1.0 if scale < 0 else 1.0,
+            )
+        )

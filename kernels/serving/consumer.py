@@ -1,0 +1,144 @@
+"""The forward pass's consumer, with the endings that a cache needs: split, faulty, or descaled."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, Int64, cute
+
+from flash3.kernels.config import PANEL, SLAB, SLABS_PER_CONSUMER
+from flash3.kernels.forward.consumer import Consumer, Visit
+from flash3.kernels.forward.pipelined import Pipelined
+from flash3.kernels.hopper.dsl import divide, jit, select, store_global
+from flash3.kernels.hopper.fragment import HALVES, Accumulator, pair_up
+from flash3.kernels.hopper.ring import Queue
+from flash3.kernels.hopper.tma import Box
+from flash3.kernels.serving.layout import Addresses, Geometry
+from flash3.kernels.serving.partials import Partials
+from flash3.kernels.serving.splits import Split, slabs_of
+from flash3.kernels.work import Share
+
+
+@dataclass(frozen=True)
+class Verdict:
+    faulty: Int32
+
+
+@dataclass(frozen=True)
+class Cached(Pipelined):
+    geometry: Geometry  # its `out` has only this warpgroup's columns
+    at: Addresses
+    counters: Int64
+    verdicts: Queue
+    descales: cute.Tensor  # of the scores and of V
+
+    def run(self) -> None:
+        Consumer.run(self)  # a merge needs the registers in which a tile would be carried
+
+    def begin(self) -> None:
+        self.pv.result.clear()
+        if self.variant.cache == "e4m3":
+            work, geometry, at = self.buffers.queue.recall(0), self.geometry, self.at
+            head = cutlass.min(work.sequence, geometry.paging.batch - 1), work.head_kv
+            q, k = geometry.q_descale.read(at.q_descale, *head), geometry.k_descale.read(at.k_descale, *head)
+            self.descales[1] = geometry.v_descale.read(at.v_descale, *head)
+            self.descales[0] = q * k * geometry.sign
+
+    def score(self, s: Accumulator) -> None:
+        if self.variant.cache == "e4m3":
+            s.scale(self.descales[0])
+
+    @jit
+    def end(self, visit: Visit) -> None:
+        self.flush()
+        faulty = self.verdicts.take().faulty
+        if visit.has_rows:
+            work = self.buffers.queue.recall(0)
+            share = self.share(work)
+            lses = self._finish(share, faulty)
+            if work.count == 1:
+                self._write_whole(work.target(share), lses)
+            else:
+                self._write_split(work, share, lses)
+
+    @jit
+    def flush(self) -> None:
+        """The tile's last product."""
+        if self.pending[0] > 0:
+            self.pv.issue(self.p, self.buffers.v.wait(), self.pending[0], self.tiling.widths)
+            self.pv.wait()
+            self.buffers.v.release()
+        self.pending[0] = 0
+
+    def _finish(self, share: Share, faulty: Int32) -> list[Float32]:
+        """Normalises O, and returns the LSEs."""
+        lses, o = [], self.pv.result
+        for half in HALVES:
+            self.softmax.total[half] = select(faulty == 0, self.softmax.total[half], math.nan)
+            lses.append(self.softmax.finish(half, self.rows.positions[half] < share.used))
+            factor = self.softmax.rescale[half] * self.descales[1]
+            o.set_row(half, [select(lses[half] == -math.inf, 0.0, x * factor) for x in o.row(half)])
+        return lses
+
+    def _write_whole(self, box: Box, lses: list[Float32]) -> None:
+        for half in HALVES:
+            self.lse.write(self.rows.at(box, half), lses[half], self.rows.inside(box, half))
+        self.output.write(box, self.pv.result.rounded(self.variant.dtype))
+
+    @jit
+    def _write_split(self, work: Split, share: Share, lses: list[Float32]) -> None:
+        packing, columns = self.partition.packing, self.pv.result.columns
+        slabs, rank = (
+            slabs_of(work.rows, packing),
+            self.index if self.variant.cache == "latent" else share.rank,
+        )
+        rows = cutlass.min(work.rows - share.position, packing.positions) * packing.heads
+        capacity = SLABS_PER_CONSUMER * self.tiling.warpgroups * cute.arch.grid_dim()[0]
+        first = work.slab + rank * work.count * slabs
+        partials = Partials.at(
+            self.at.workspace, self.counters, capacity, first, columns, slabs * SLAB, rows, work.count
+        )
+        partials.store(work.index, self.pv.result, lses)
+        if partials.arrive(self.index):
+            partials.merge(partial(self._write_merged, work.target(share)))
+
+    def _write_merged(self, box: Box, row: Int32, column: Int32, values: list[Float32], lse: Float32) -> None:
+        position, head = divide(row, self.partition.packing.heads)
+        box, layout = box._replace(row=box.row + position, head=box.head + head), self.geometry.out
+        address = self.at.out + layout.offset(box) + Int64(2 * column)
+        store_global(address, pair_up(values, self.variant.dtype), column < layout.columns)
+        self.lse.store(box, lse, column == 0)
+
+
+@dataclass(frozen=True)
+class Latent(Cached):
+    """DeepSeek's absorbed MLA: S = Q K^T + QV V^T. Both consumers compute S, and each half of O.
+
+    Shared memory holds only two blocks, so a step gives up its own before the next step begins.
+    """
+
+    @jit
+    def step(self, visit: Visit, block: Int32, width: Constexpr[int], opens: Constexpr[bool]) -> None:
+        self.buffers.k.wait()
+        v = self.buffers.v.wait()
+        self.turns.take(visit.in_turns)
+        qv = replace(self.issue_qk(width), depth=v.columns, accumulate=True)
+        qv.issue(self.q.current.panel(1), v.T)
+        self.turns.give(visit.in_turns)
+        qv.wait()
+        s = qv.result
+        self.release_qk(block, opens)
+        self.mask(s, visit, block)
+        if cutlass.const_expr(opens):
+            self.softmax.begin(s)
+        elif self.softmax.update(s):
+            self.pv.result.scale_rows(self.softmax.rescale)
+        self.p.assign(s.rounded(self.pv.dtype))
+        pv = replace(self.pv, depth=width)
+        pv.issue(self.p, v.panel(self.index * (pv.result.columns // PANEL)))
+        pv.wait()
+        self.buffers.v.release()
+
+    def flush(self) -> None:
+        """No product is left over."""

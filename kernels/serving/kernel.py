@@ -1,0 +1,183 @@
+"""Attention over a KV cache: the forward kernel's roles, with keys from pages and tiles that may be split.
+
+The producer's warps claim work, load K, load V and load Q. The last also inspects the request, off the path of
+the loads: it tells the consumers of an overflow or a missing page, and they write NaN.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Constexpr, Float32, GridConstant, Int32, Int64, cute
+from cutlass.experimental.cuda.tensor_map import TensorMap
+
+from flash3.kernels.config import WIDENER_REGISTERS, Tiling, Variant
+from flash3.kernels.forward.consumer import Consumer
+from flash3.kernels.forward.layout import Buffers
+from flash3.kernels.forward.pipelined import Pipelined
+from flash3.kernels.forward.producer import Producer, follow
+from flash3.kernels.forward.sources import Queries
+from flash3.kernels.hopper.arena import Arena
+from flash3.kernels.hopper.dsl import (
+    jit,
+    launch_persistent,
+    ptx,
+    registers,
+    start_after_previous_kernel,
+    warp,
+)
+from flash3.kernels.hopper.ring import PAIR_BARRIER, Queue, TileRing
+from flash3.kernels.hopper.tma import Tma, describe
+from flash3.kernels.mask import Band, Window
+from flash3.kernels.output import Staged
+from flash3.kernels.sequence import Sequences
+from flash3.kernels.serving.cache import Cache
+from flash3.kernels.serving.consumer import Cached, Latent, Verdict
+from flash3.kernels.serving.layout import Addresses, Geometry, Requests
+from flash3.kernels.serving.pages import LatentQueries, Pages
+from flash3.kernels.serving.splits import Split, Splitter, portion
+from flash3.kernels.serving.widener import Widener, narrow_ring, narrow_tiles
+
+
+@dataclass(frozen=True)
+class Serving:
+    variant: Variant
+    tiling: Tiling
+
+    @jit
+    def launch(
+        self, geometry: Geometry, at: Addresses, requests: Requests, counters: Int64, stream: CUstream
+    ) -> None:
+        packing = geometry.partition.packing
+        kernel = self.flash3_serving(
+            describe(at.q, geometry.q, packing.positions, packing.heads),
+            describe(at.qv, geometry.qv, packing.positions, packing.heads),
+            describe(at.k, geometry.k, geometry.piece),
+            describe(at.v, geometry.v, geometry.piece),
+            describe(at.out, geometry.out, packing.positions, packing.heads),
+            geometry,
+            at,
+            Cache(geometry.paging, requests),
+            counters,
+        )
+        others, size = self.tiling.warpgroups + self._wideners, self.tiling.shared_bytes(self.variant)
+        launch_persistent(kernel, geometry.partition.ctas, others, size, stream)
+
+    @cute.kernel
+    def flash3_serving(
+        self,
+        q_map: GridConstant[TensorMap],
+        qv_map: GridConstant[TensorMap],
+        k_map: GridConstant[TensorMap],
+        v_map: GridConstant[TensorMap],
+        out_map: GridConstant[TensorMap],
+        geometry: Geometry,
+        at: Addresses,
+        cache: Cache,
+        counters: Int64,
+    ) -> None:
+        variant, tiling, partition = self.variant, self.tiling, geometry.partition
+        warps, arena = 4 * (1 + tiling.warpgroups + self._wideners), Arena(tiling.shared_bytes(variant))
+        buffers, k_tiles, v_tiles = self._allocate(arena)
+        verdicts = Queue.create(arena, Verdict, readers=4 * tiling.warpgroups)
+        buffers.clear_idle_rows(variant, tiling, partition.packing)
+        q = self._queries(q_map, qv_map, geometry)
+        k = Pages(cache, Tma.bind(k_map, geometry.k, geometry.piece), geometry.alignment, at.k, k_tiles)
+        v = Pages(cache, Tma.bind(v_map, geometry.v, geometry.piece), geometry.alignment, at.v, v_tiles)
+        start_after_previous_kernel()
+
+        queries = Sequences(partition.batch, geometry.q.rows, cache.at.cu_seqlens_q, cache.at.seqused_q)
+        splitter = Splitter.create(geometry, queries, cache, counters, variant, tiling)
+        splitter.weigh(arena.take(4 * warps), warps)
+        producer = Producer(partition, buffers, variant, tiling)
+        consumer_registers, producer_registers = tiling.registers(variant)
+        role = warp()
+        if role < 4:
+            cute.arch.setmaxregister_decrease(producer_registers)
+            if role == 0:
+                _announce(splitter, buffers.queue)
+            elif role == 1:
+                follow(buffers.queue, [partial(producer.load_blocks, k), _ask_for_more])
+            elif role == 2:
+                follow(buffers.queue, [partial(producer.load_blocks, v)])
+            else:
+                inspect = partial(_inspect, cache, partition.window, verdicts)
+                follow(buffers.queue, [producer.query_loader(q), inspect])
+        elif role < 4 + 4 * tiling.warpgroups:
+            cute.arch.setmaxregister_increase(consumer_registers)
+            self._consumer((role >> 2) - 1, geometry, at, buffers, verdicts, out_map, counters).run()
+        elif cutlass.const_expr(self._wideners):
+            cute.arch.setmaxregister_decrease(WIDENER_REGISTERS)
+            index = (role >> 2) - 1 - tiling.warpgroups
+            follow(buffers.queue, [Widener(index, k_tiles, v_tiles, buffers, variant, tiling).serve])
+
+    @property
+    def _wideners(self) -> int:
+        return self.tiling.wideners if self.variant.cache == "e4m3" else 0
+
+    def _allocate(self, arena: Arena) -> tuple[Buffers, TileRing, TileRing]:
+        """The consumers' buffers, and the rings into which K and V are loaded."""
+        narrow = narrow_tiles(arena, self.variant, self.tiling) if self._wideners else []
+        buffers = Buffers.allocate(arena, self.variant, self.tiling, Split, followers=3 + 4 * self._wideners)
+        k, v = [narrow_ring(arena, tile, self.tiling) for tile in narrow] or (buffers.k, buffers.v)
+        return buffers, k, v
+
+    def _queries(self, q_map: TensorMap, qv_map: TensorMap, geometry: Geometry) -> Queries:
+        rows = geometry.partition.packing.rows
+        q = Tma.bind(q_map, geometry.q, rows)
+        return LatentQueries(q, Tma.bind(qv_map, geometry.qv, rows)) if self.variant.cache == "latent" else q
+
+    def _consumer(
+        self,
+        index: Int32,
+        geometry: Geometry,
+        at: Addresses,
+        buffers: Buffers,
+        verdicts: Queue,
+        out_map: TensorMap,
+        counters: Int64,
+    ) -> Cached:
+        variant, tiling, staged = self.variant, self.tiling, None
+        if variant.cache == "latent":
+            first = index * tiling.out_columns(variant)
+            geometry = geometry._replace(out=geometry.out._replace(columns=geometry.out.columns - first))
+            at = at._replace(out=at.out + Int64(2 * first))
+        if buffers.out:
+            staged = Staged(
+                Tma.bind(out_map, geometry.out, geometry.partition.packing.rows),
+                buffers.out.nth(index),
+                index,
+            )
+        return (Latent if variant.cache == "latent" else Cached)(
+            **Consumer.parts(index, geometry, buffers, at.out, at.lse, staged, variant, tiling),
+            **Pipelined.state(geometry.scale, variant, tiling),
+            geometry=geometry,
+            at=at,
+            counters=counters + 4,  # after the tickets'
+            verdicts=verdicts,
+            descales=registers(2, Float32, 1.0),
+        )
+
+
+@jit
+def _announce(splitter: Constexpr[Splitter], queue: Queue) -> None:
+    """The next item is claimed once this one's keys are on their way: any sooner unbalances the SMs."""
+    more = Boolean(True)
+    while more:
+        work = splitter.claim()
+        queue.put(work)
+        more = work.sequence >= 0
+        ptx(f"@$0 bar.sync {PAIR_BARRIER}, 64;", more)
+
+
+def _ask_for_more(_: Split) -> None:
+    ptx(f"bar.arrive {PAIR_BARRIER}, 64;")
+
+
+def _inspect(cache: Cache, window: Window, verdicts: Queue, work: Split) -> None:
+    """Every tile checks all the keys that its request sees. Its splits share the task, as NaN survives a merge."""
+    span = cache.span(work.sequence)
+    first, last = Band.at(window, Int32(0), work.used, span.used).reach(work.used)
+    begin, end = (span.start + first + key for key in portion(last - first, work.index, work.count))
+    verdicts.put(Verdict(Int32((span.rows > span.used) | cache.lacks(work.entry, begin, end))))
