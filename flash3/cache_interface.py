@@ -103,7 +103,7 @@ def autocast_operands(operands: CacheOperands) -> CacheOperands:
 
 def _refuse_gradients(operands: CacheOperands, options: CacheOptions, out: Tensor | None) -> None:
     for index, x in enumerate((*operands, out)):
-        if x is not None and getattr(x, "requires_grad", False):
+        if x is not None and isinstance(x, Tensor) and x.requires_grad:
             name = options.name((*CacheOperands._fields, "out")[index])
             raise ValueError(
                 f"attention over a cache has no gradient, but {name} requires one; "

@@ -45,9 +45,21 @@ def _shapes(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Te
     return empty_results(q, v_cache.shape[-1])
 
 
+def _append_shapes(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """Makes the layout of a cache static if its offset is symbolic, as that of kv[1] can be.
+
+    Inductor in PyTorch 2.11 hands an operator such a view at offset 0 if the operator mutates it.
+    """
+    for cache in (k_cache, v_cache):
+        if isinstance(cache.storage_offset(), torch.SymInt):
+            for size in (*cache.shape, *cache.stride(), cache.storage_offset()):
+                int(size)  # which guards on its value
+    return _shapes(q, k_cache, v_cache)
+
+
 read_op = torch.library.custom_op("flash3::read_cache", _run, mutates_args=(), schema=_READ)
 append_op = torch.library.custom_op(
     "flash3::append_to_cache", _run, mutates_args=("k_cache", "v_cache"), schema=_APPEND
 )
 read_op.register_fake(_shapes)
-append_op.register_fake(_shapes)
+append_op.register_fake(_append_shapes)
