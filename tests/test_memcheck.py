@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -13,6 +14,7 @@ import torch
 from flash3 import dispatch
 from flash3.hopper import tiling
 from flash3.problem import E4M3
+from tests import serving
 from tests.cases import compute, dense, int32
 from tests.test_tiling import MASKS, awkward
 
@@ -35,12 +37,33 @@ def launch_everything(dim):
     torch.cuda.synchronize()
 
 
+def launch_on_caches(**sizes):
+    requests = [*serving.appending(serving.MIXED), serving.Request(1, 3000, 1, 37)]
+    for page in (None, 1, 16, 48):
+        call = serving.build(requests, page=page, capacity=3001, indexed=True, rotary=64, **sizes).unguarded()
+        lies = {name: x.clone() for name, x in call.arguments.items() if x.dtype == torch.int32}
+        for lie in lies.values():
+            lie.view(-1)[:6] = int32([9, -4, 2**30, 13, 2**31 - 1, -(2**31)])
+        for mask in ({"causal": True}, {"window_size": (90, 3)}):
+            for changes in ({}, *({name: lie} for name, lie in lies.items())):
+                serving.run(call.with_(**mask, **changes))
+    torch.cuda.synchronize()
+
+
+LAUNCHES = {str(dim): partial(launch_everything, dim) for dim in (64, 72, 128, 256)} | {
+    "cache": launch_on_caches,
+    "cache-72": partial(launch_on_caches, dim=72),
+    "cache-e4m3": partial(launch_on_caches, dtype=E4M3),
+    "cache-mla": partial(launch_on_caches, heads=16, heads_kv=1, dim=64, dim_v=512, latent=True),
+}
+
+
 @pytest.mark.hopper
 @pytest.mark.large
 @pytest.mark.backward
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("dim", [64, 72, 128, 256])
-def test_no_kernel_leaves_its_tensors(dim):
+@pytest.mark.parametrize("launches", LAUNCHES)
+def test_no_kernel_leaves_its_tensors(launches):
     sanitizer = [
         "compute-sanitizer",
         "--error-exitcode=1",
@@ -48,7 +71,7 @@ def test_no_kernel_leaves_its_tensors(dim):
         "--report-api-errors=no",
     ]
     result = subprocess.run(
-        [*sanitizer, sys.executable, "-m", __name__, str(dim)],
+        [*sanitizer, sys.executable, "-m", __name__, launches],
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # so that each tensor has its own bounds
         capture_output=True,
         text=True,
@@ -59,4 +82,4 @@ def test_no_kernel_leaves_its_tensors(dim):
 
 
 if __name__ == "__main__":
-    launch_everything(int(sys.argv[1]))
+    LAUNCHES[sys.argv[1]]()

@@ -18,14 +18,17 @@ LAYOUTS = {
 
 
 class Watcher(PoisonedMemory):
-    def __init__(self):
+    """Notes the operators that run, and their largest result that is not a view of `given`."""
+
+    def __init__(self, given=None):
         super().__init__()
         self.operators, self.largest = set(), 0
+        self.given = None if given is None else given.untyped_storage()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = super().__torch_dispatch__(func, types, args, kwargs)
         self.operators.add(func.__name__)
-        if isinstance(result, torch.Tensor):
+        if isinstance(result, torch.Tensor) and result.untyped_storage() is not self.given:
             self.largest = max(self.largest, result.numel())
         return result
 
