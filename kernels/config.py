@@ -11,6 +11,7 @@ SHARED_BYTES = 227 * 1024  # the most that a CTA can have, on every Hopper card
 QUEUE_BYTES = 448
 BARRIER_BYTES = 16  # of one stage of a ring
 SCALE_BYTES = 16  # the two scales of a block of 8-bit keys, padded to the least that TMA copies
+ONES = 8  # columns of ones after those of an 8-bit V, so that the product with P also sums P's rows
 DS_BUFFERS = 3  # of a sweep with a shared dQ
 SPARE_REGISTERS = 8  # the least that a consumer needs besides its matrices
 
@@ -52,7 +53,7 @@ class Variant:
 
     def v_tile(self, keys: int) -> tuple[int, int]:
         """Rows and columns. An 8-bit WGMMA cannot transpose, so its V is stored transposed."""
-        return (self.dim_v, keys // 2) if self.format else (keys, self.dim_v)
+        return (self.dim_v + ONES, keys // 2) if self.format else (keys, self.dim_v)
 
 
 @dataclass(frozen=True)
@@ -100,11 +101,12 @@ class Tiling:
                 raise ValueError(
                     f"tiling.{name} must be {kind} from {allowed[0]} to {allowed[-1]}, got {value!r}"
                 )
-        if variant.format and (self.block_keys != KEY_BLOCK or self.narrow_keys % DEPTH or self.carry):
+        if variant.format and (self.block_keys != KEY_BLOCK or self.narrow_keys % DEPTH):
             raise ValueError(
-                f"an 8-bit tiling needs block_keys={KEY_BLOCK}, narrow_keys a multiple of {DEPTH} "
-                f"and carry=False, got {self}"
+                f"an 8-bit tiling needs block_keys={KEY_BLOCK} and narrow_keys a multiple of {DEPTH}, got {self}"
             )
+        if variant.format and (self.overlap or self.carry or self.paced):
+            raise ValueError(f"an 8-bit tiling needs overlap, carry and paced to be False, got {self}")
         s_and_p = self.block_keys // 2 + self.block_keys // (8 if variant.format else 4)
         matrices = variant.dim_v // 2 + s_and_p + self.q_in_registers * variant.qk_columns // 4
         for resource, needed, limit in (

@@ -6,19 +6,21 @@ serial, and it is the other warpgroups' steps that fill its gaps.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
+from flash3.kernels.config import ONES
 from flash3.kernels.forward.consumer import Consumer, Visit
 from flash3.kernels.hopper.dsl import jit, registers, select
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, Packed
 from flash3.kernels.hopper.gemm import Gemm
-from flash3.kernels.quant.casts import weights_to_e4m3
+from flash3.kernels.quant.casts import codes_to_operand
 from flash3.kernels.quant.scales import Scales
 from flash3.kernels.quant.softmax import BlockSoftmax
 
-CHUNK = 128  # columns of P V that fit where S was
+CHUNK = {1: 136, 2: 136, 3: 72}  # columns of P V that fit in the registers, by warpgroups
 
 
 @dataclass(frozen=True)
@@ -59,25 +61,24 @@ class Promoting(Consumer):
 
         self.turns.take(visit.in_turns)
         weights = self.softmax.update(s, cute.math.abs(scale), self.o)
-        p = weights_to_e4m3(s)
+        p = codes_to_operand(s)
         self.turns.give(visit.in_turns)
 
-        self._promote(p, width, [weights[0] * v_scale, weights[1] * v_scale])
+        sums = self._promote(p, width, [weights[0] * v_scale, weights[1] * v_scale])
         self.buffers.v.release()
+        self.softmax.add(sums, weights)
 
-    def _promote(self, p: Packed, keys: int, factors: list[Float32]) -> None:
-        """O += factors * P V. With `overlap` a chunk goes in halves: one is added while the other runs."""
-        dim_v, size = self.variant.dim_v, CHUNK // 2 if self.tiling.overlap else CHUNK
-        for start in range(0, dim_v, CHUNK):
-            # Waiting anew keeps ptxas from starting these products early, in registers that it lacks.
-            v, firsts = self.buffers.v.wait(), range(start, min(start + CHUNK, dim_v), size)
-            results = [Accumulator.allocate(min(size, dim_v - first)) for first in firsts]
-            chunks = [Gemm(result, "e4m3", keys // 2) for result in results]
-            for first, chunk in zip(firsts, chunks, strict=True):
-                chunk.issue(p, v.from_row(first).T)
-            for first, chunk in zip(firsts, chunks, strict=True):
-                chunk.wait(pending=int(chunk is not chunks[-1]))
-                self.o.add(first, chunk.result, factors)
+    def _promote(self, p: Packed, keys: int, factors: list[Float32]) -> list[Float32]:
+        """O += factors * P V. Returns P's row sums, which come from the columns of ones that follow V's."""
+        eights = (self.variant.dim_v + ONES) // 8
+        count = -(-8 * eights // CHUNK[self.tiling.warpgroups])
+        for start, stop in pairwise(i * eights // count * 8 for i in range(count + 1)):
+            chunk = Gemm(Accumulator.allocate(stop - start), "e4m3", keys // 2)
+            # Waiting anew keeps ptxas from starting a product early, in registers that it lacks.
+            chunk.issue(p, self.buffers.v.wait().from_row(start).T)
+            chunk.wait()
+            self.o.add(start, chunk.result, factors)
+        return [chunk.result.row(half)[-1] for half in HALVES]
 
     def _begin(self) -> None:
         work = self.buffers.queue.recall(0)
