@@ -9,12 +9,13 @@ PANEL = 64  # columns of a 128-byte swizzled panel of shared memory
 STEP = 16  # depth of a WGMMA, in 16-bit values
 SHARED_BYTES = 227 * 1024  # the most that a CTA can have, on every Hopper card
 QUEUE_BYTES = 448
-SERVING_BYTES = 512  # for longer work items, a queue of verdicts, and a sum over the CTA
+SERVING_BYTES = 448  # for longer work items, a queue of verdicts, and a sum over the CTA
 BARRIER_BYTES = 16  # of one stage of a ring
 SCALE_BYTES = 16  # the two scales of a block of 8-bit keys, padded to the least that TMA copies
 ONES = 8  # columns of ones after those of an 8-bit V, so that the product with P also sums P's rows
 DS_BUFFERS = 3  # of a sweep with a shared dQ
 WIDENER_REGISTERS = 48
+RELAY_BYTES = 128 * 80  # a latent step's weights and softmax state, from one consumer to the other
 SLAB = 16  # rows of the workspace for split results are handed out this many at a time
 SLABS_PER_CONSUMER = ROWS // SLAB  # so the workspace has one tile for each consumer on the card
 SPARE_REGISTERS = 8  # the least that a consumer needs besides its matrices
@@ -50,6 +51,7 @@ class Variant:
     dim_v: int
     format: str = ""  # "e4m3" or "int8" if Q and K have 8 bits. P and V are then e4m3, and `dim` is padded
     cache: str = ""  # "plain", "e4m3" or "latent" if K and V are in a cache. A latent V is also part of K
+    e4m3_queries: bool = False  # over an e4m3 cache
 
     @property
     def qk_columns(self) -> int:
@@ -59,6 +61,10 @@ class Variant:
     @property
     def q_columns(self) -> int:
         return PANEL + self.dim_v if self.cache == "latent" else self.qk_columns
+
+    @property
+    def qk_dtype(self) -> str:
+        return self.format or ("f16" if self.e4m3_queries else self.dtype)
 
     @property
     def pv_dtype(self) -> str:
@@ -120,6 +126,7 @@ class Tiling:
         if variant.cache == "e4m3":
             narrow = (tile_bytes(keys, dim // 2) + BARRIER_BYTES for dim in (variant.dim, variant.dim_v))
             total += self.e4m3_stages * sum(narrow)
+        total += (RELAY_BYTES + BARRIER_BYTES) * (variant.cache == "latent")
         return total + QUEUE_BYTES + SERVING_BYTES * bool(variant.cache)
 
     def check(self, variant: Variant) -> None:
@@ -163,13 +170,16 @@ class Tiling:
         if variant.format or variant.cache:
             demands["8 bits and caches need carry=False"] = not self.carry
         if variant.cache == "e4m3":
-            demands["block_keys must be a multiple of 32 * wideners"] = (
-                self.block_keys % (32 * self.wideners) == 0
-            )
+            panels = (-(-dim // PANEL) for dim in (variant.dim, variant.dim_v))
+            demands["an e4m3 cache needs block_keys to be a multiple of 32"] = self.block_keys % 32 == 0
+            shared = all(count % self.wideners == 0 for count in panels)
+            demands[f"wideners must divide each head dim's number of {PANEL} columns"] = shared
         if variant.cache == "latent":
-            demands["qv needs warpgroups=2"] = self.warpgroups == 2
-            plain = not (self.overlap or self.q_in_registers or self.stage_output)
-            demands["qv needs overlap, q_in_registers and stage_output to be False"] = plain
+            demands["qv needs warpgroups=2 and block_keys <= 64"] = (
+                self.warpgroups == 2 and self.block_keys <= 64
+            )
+            plain = not (self.overlap or self.pingpong or self.q_in_registers or self.stage_output)
+            demands["qv needs overlap, pingpong, q_in_registers and stage_output to be False"] = plain
         return demands
 
 

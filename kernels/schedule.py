@@ -18,7 +18,8 @@ from flash3.kernels.sequence import Sequences
 
 WARP = 32
 
-Sizes = Callable[[Int32], list[Int32]]  # what a sequence adds to each total, tickets first
+# What a sequence adds to each total, tickets first, and a note that is kept for it.
+Sizes = Callable[[Int32], tuple[list[Int32], Int32]]
 
 
 class Order(NamedTuple):
@@ -43,43 +44,37 @@ class Tally:
     """
 
     first: cute.Tensor  # the window's first sequence
-    begin: cute.Tensor  # the totals before this lane's sequence
-    end: cute.Tensor  # and with it
+    totals: cute.Tensor  # up to and with this lane's sequence
+    note: cute.Tensor  # on this lane's sequence
 
     @staticmethod
     def create(totals: int) -> "Tally":
-        return Tally(registers(1, Int32, -WARP), registers(totals, Int32, 0), registers(totals, Int32, 0))
+        return Tally(registers(1, Int32, -WARP), registers(totals, Int32, 0), registers(1, Int32, 0))
 
     @jit
     def find(self, ticket: Int32, count: Int32, sizes: Constexpr[Sizes]) -> tuple[Int32, list[Int32], Int32]:
-        """The ticket's sequence, the totals before it, and the end of its tickets, or of all if none has it."""
-        while (ticket >= _of_lane(self.end, WARP - 1)[0]) & (self.first[0] + WARP < count):
+        """The ticket's sequence, the totals at its end, and its note. Past the last, the grand totals."""
+        while cute.arch.vote_all_sync((ticket >= self.totals[0]) & (self.first[0] + WARP < count)):
             self._slide(count, sizes)
-        lane = cutlass.min(Int32(cute.arch.popc(cute.arch.vote_ballot_sync(ticket >= self.end[0]))), WARP - 1)
-        return self.first[0] + lane, _of_lane(self.begin, lane), _of_lane(self.end, lane)[0]
+        passed = Int32(cute.arch.popc(cute.arch.vote_ballot_sync(ticket >= self.totals[0])))
+        lane = cutlass.min(passed, WARP - 1)
+        return self.first[0] + lane, _of_lane(self.totals, lane), _of_lane(self.note, lane)[0]
 
-    @jit
-    def _slide(self, count: Int32, sizes: Constexpr[Sizes]) -> None:
-        passed, lane = _of_lane(self.end, WARP - 1), cute.arch.lane_idx()
+    def _slide(self, count: Int32, sizes: Sizes) -> None:
+        passed, lane = _of_lane(self.totals, WARP - 1), cute.arch.lane_idx()
         self.first[0] += WARP
-        self.end.fill(0)
-        if self.first[0] + lane < count:
-            _assign(self.end, sizes(self.first[0] + lane))
-        for i in cutlass.range_constexpr(len(passed)):
-            own = total = self.end[i]
-            for step in cutlass.range_constexpr(5):
-                below = cute.arch.shuffle_sync_up(total, 1 << step, mask_and_clamp=0)
-                total += select(lane >= 1 << step, below, 0)
-            self.begin[i], self.end[i] = passed[i] + total - own, passed[i] + total
+        amounts, self.note[0] = sizes(cutlass.min(self.first[0] + lane, count - 1))
+        for i, amount in enumerate(amounts):
+            total = select(self.first[0] + lane < count, amount, 0)
+            for distance in (1, 2, 4, 8, 16):
+                total += select(
+                    lane >= distance, cute.arch.shuffle_sync_up(total, distance, mask_and_clamp=0), 0
+                )
+            self.totals[i] = passed[i] + total
 
 
 def _of_lane(values: cute.Tensor, lane: Int32 | int) -> list[Int32]:
     return [cute.arch.shuffle_sync(values[i], lane) for i in range(cute.size(values))]
-
-
-def _assign(tensor: cute.Tensor, values: list[Int32]) -> None:
-    for i, value in enumerate(values):
-        tensor[i] = value
 
 
 @dataclass(frozen=True)
@@ -102,16 +97,16 @@ class Schedule:
         """The next tile. Each CTA must claim until the result is not valid, and no further."""
         ticket = self.draw()
         first, units = Int32(0), self.order.units
-        begin, end = Int32(0), Int32(0)
+        tiles, end = Int32(0), Int32(0)
         if self.sequences.packed:
-            first, before, end = self.tally.find(ticket, self.sequences.count, self._tickets)
-            begin = before[0]
+            first, totals, tiles = self.tally.find(ticket, self.sequences.count, self._tickets)
+            end = totals[0]
         else:
-            units = units * self.sequences.batch
-            end = units * ceil_div(self.sequences.extent, self.order.tile_rows)
+            units, tiles = units * self.sequences.batch, ceil_div(self.sequences.extent, self.order.tile_rows)
+            end = units * tiles
         unit, tile = Int32(0), Int32(0)
         if ticket < end:
-            unit, tile = self.place(end - 1 - ticket, units, divide(end - begin, units)[0])
+            unit, tile = self.place(end - 1 - ticket, units, tiles)
         self.reset(ticket, end)
         sequence, unit = divide(unit, self.order.units)
         return Assignment(ticket < end, first + sequence, unit, tile)
@@ -139,5 +134,6 @@ class Schedule:
         tile += passed
         return units - 1 - unit, tiles - 1 - tile if self.ascending else tile
 
-    def _tickets(self, sequence: Int32) -> list[Int32]:
-        return [ceil_div(self.sequences.span(sequence).rows, self.order.tile_rows) * self.order.units]
+    def _tickets(self, sequence: Int32) -> tuple[list[Int32], Int32]:
+        tiles = ceil_div(self.sequences.span(sequence).rows, self.order.tile_rows)
+        return [tiles * self.order.units], tiles

@@ -26,6 +26,11 @@ from flash3.kernels.hopper.tma import Box, Layout
 MARGINS = 2
 
 
+def load_entry(array: Int64, index: Int32, default: Int32, wanted: Boolean) -> Int32:
+    """Of an array that may be null. With no branch, several such loads overlap."""
+    return load_or(array + 4 * Int64(index), default, wanted & (array != 0))
+
+
 class Span(NamedTuple):
     """A sequence owns `rows` rows from `start`, and uses the first `used` of them."""
 
@@ -51,21 +56,15 @@ class Sequences:
     def count(self) -> Int32:
         return self.batch + select(self.packed, MARGINS, 0)
 
-    @jit
     def span(self, index: Int32) -> Span:
         """Lengths are clamped to the tensor, so that wrong ones cannot lead outside it."""
-        real = index < self.batch
-        start, end = Int32(0), self.extent
-        if self.packed:
-            bounds = global_array(self.cu_seqlens, Int32)
-            before, after = index == self.batch + 1, index == self.batch
-            if not before:
-                start = clamp(bounds[index], 0, self.extent)
-            if not after:
-                end = clamp(bounds[select(before, 0, index + 1)], start, self.extent)
-        used = select(real, end - start, 0)
-        if real & (self.seqused != 0):
-            used = clamp(global_array(self.seqused, Int32)[index], 0, used)
+        real, before, after = index < self.batch, index == self.batch + 1, index == self.batch
+        start = load_entry(self.cu_seqlens, index, Int32(0), ~before)
+        end = load_entry(self.cu_seqlens, select(before, 0, index + 1), self.extent, ~after)
+        used = load_entry(self.seqused, index, select(real, self.extent, 0), real)
+        start = clamp(start, 0, self.extent)
+        end = clamp(end, start, self.extent)
+        used = clamp(used, 0, end - start)
         return Span(start, end - start, used)
 
 

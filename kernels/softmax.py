@@ -133,6 +133,17 @@ class Softmax:
         self.total[half] = 0.0
         return lse
 
+    def state(self) -> list[Float32]:
+        return [*(self.reference[half] for half in HALVES), *(self.total[half] for half in HALVES)]
+
+    def adopt(self, state: list[Float32]) -> Boolean:
+        """Follows another warpgroup's `update` of the same rows, from its `state`."""
+        for half in HALVES:
+            old, new = self.reference[half], state[half]
+            self.rescale[half] = select(new > old, exp2((old - new) * self.scale), 1.0)
+            self.reference[half], self.total[half] = new, state[2 + half]
+        return cute.arch.vote_any_sync((self.rescale[0] != 1.0) | (self.rescale[1] != 1.0))
+
     def _alarmed(self, s: Accumulator, half: int) -> Boolean:
         # Floats compare with a positive float as their bits do, and Hopper has an integer maximum of
         # three inputs but no float one.

@@ -14,7 +14,7 @@ from flash3.kernels.hopper.dsl import ceil_div, divide, registers, select
 from flash3.kernels.hopper.tma import Box
 from flash3.kernels.mask import Band, Window
 from flash3.kernels.schedule import Assignment, Order, Schedule
-from flash3.kernels.sequence import Packing, Sequences
+from flash3.kernels.sequence import Packing, Sequences, Span
 
 
 class Partition(NamedTuple):
@@ -111,13 +111,14 @@ class Dispatcher:
 
     def claim(self) -> Work:
         """Best called once the last item's loads are on their way: any sooner unbalances the SMs."""
-        return self.describe(self.schedule.claim())
-
-    def describe(self, assignment: Assignment) -> Work:
-        packing, tile_rows = self.partition.packing, self.partition.order.tile_rows
-        valid, sequence, unit, tile = assignment
+        valid, sequence, unit, tile = self.schedule.claim()
         sequence = select(valid, sequence, 0)
         owned, walked = self.schedule.sequences.span(sequence), self.walked.span(sequence)
+        return self.describe(Assignment(valid, sequence, unit, tile), owned, walked)
+
+    def describe(self, assignment: Assignment, owned: Span, walked: Span) -> Work:
+        packing, tile_rows = self.partition.packing, self.partition.order.tile_rows
+        valid, sequence, unit, tile = assignment
         head, position = unit * packing.heads, tile * tile_rows
         band = Band.at(self.partition.window, position, owned.used, walked.used)
         return Work(

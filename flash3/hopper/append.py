@@ -1,4 +1,4 @@
-"""Launches the kernel that appends to a KV cache, and rotates or widens the queries."""
+"""Launches the kernel that appends to a KV cache, and rotates the queries."""
 
 from typing import Any
 
@@ -21,17 +21,16 @@ def kernel_of(problem: CacheProblem) -> Append:
 class AppendPass:
     def __init__(self, problem: CacheProblem) -> None:
         self.problem, self.launcher = problem, cache.launcher(kernel_of(problem))
-        self.changes_q = problem.rotary is not None or problem.attention.is_8bit
         self.geometries: dict[tuple[object, ...], Any] = {}
 
     def __call__(self, x: CacheOperands) -> Tensor:
         """Returns the queries that attention is to take."""
         attention = self.problem.attention
-        q = x.q.new_empty(x.q.shape, dtype=attention.out_dtype) if self.changes_q else x.q
+        q = x.q.new_empty(x.q.shape, dtype=attention.out_dtype) if self.problem.rotary else x.q
         moves = [
             (x.k, x.k_cache, x.k_descale),
             (x.v, x.v_cache, x.v_descale),
-            (x.q if self.changes_q else None, q, None),
+            (None if q is x.q else x.q, q, None),
         ]
         ends = [(None if source is None else walkable(source), *rest) for source, *rest in moves]
         if any(source is not None and source.numel() for source, *_ in ends):

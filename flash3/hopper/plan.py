@@ -47,9 +47,9 @@ def variant_of(dtype: torch.dtype, dim: int, dim_v: int, recipe: Recipe | None =
 def cache_variant(
     dtype: torch.dtype, dim: int, dim_v: int, cache_dtype: torch.dtype, latent: bool
 ) -> Variant:
-    dtype = out_dtype(dtype)  # e4m3 queries are widened first
     if not latent:
-        return replace(variant_of(dtype, dim, dim_v), cache="e4m3" if cache_dtype == E4M3 else "plain")
+        kind = "e4m3" if cache_dtype == E4M3 else "plain"
+        return replace(variant_of(out_dtype(dtype), dim, dim_v), cache=kind, e4m3_queries=dtype == E4M3)
     if cache_dtype == E4M3 or dim > PANEL or dim_v > MAX_LATENT_DIM:
         raise ValueError(
             f"on Hopper, qv takes a 16-bit cache with head dims up to {PANEL} for k and {MAX_LATENT_DIM} "
@@ -78,7 +78,7 @@ def cut_queries(problem: Problem, warpgroups: int, sms: int) -> Cut:
 
 
 def cut_requests(problem: Problem, row_groups: int, sms: int) -> Cut:
-    """Packs all the heads that fit, as any request may be one token. The kernel splits tiles to fill the card."""
+    """Packs all the heads that fit, as any request may be one token. Splits then fill the card."""
     group = problem.heads // problem.heads_kv
     heads = next(_divisors(group))
     order = (problem.heads // heads, ROWS // heads * row_groups, 1, _tail(problem, sms))

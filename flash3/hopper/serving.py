@@ -67,10 +67,10 @@ class ServingPass:
 
     def check(self, operands: CacheOperands) -> None:
         for name, x in (("k", operands.k_cache), ("v", operands.v_cache)):
-            if not self._walks(x) and x.numel():
+            if not self._walks(x) and (x.numel() or x.shape[-1] * x.itemsize % ALIGNMENT):
                 raise ValueError(
-                    f"a cache is never copied, so {name}'s address, strides and head dim must be multiples of "
-                    f"{ALIGNMENT} bytes, with a last stride of 1; got shape {tuple(x.shape)} and strides "
+                    f"a cache is never copied, so {name}'s address, strides and head dim must be multiples "
+                    f"of {ALIGNMENT} bytes, with a last stride of 1; got shape {tuple(x.shape)} and strides "
                     f"{x.stride()} of {x.dtype}, at storage offset {x.storage_offset()}"
                 )
 

@@ -22,19 +22,20 @@ class HopperCache:
         plan.check_rows(attention)
         self.problem = replace(problem, max_splits=1) if attention.deterministic else problem
         self.sms = torch.cuda.get_device_properties(attention.device).multi_processor_count
+        dtype = attention.out_dtype if problem.rotary else attention.dtype  # rotated queries have 16 bits
         self.variant = plan.cache_variant(
-            attention.dtype, attention.dim, attention.dim_v, problem.dtype, problem.latent
+            dtype, attention.dim, attention.dim_v, problem.dtype, problem.latent
         )
         self.tiling = attention.tiling or tiling.serving_tiling(self.variant)
         self.tiling.check(self.variant)
         self.is_empty = 0 in (attention.batch, attention.rows_q)
-        self.appends = bool(attention.batch and (problem.rows_new or problem.rotary or attention.is_8bit))
+        self.appends = bool(attention.batch and (problem.rows_new or problem.rotary))
 
     def describe(self) -> str:
         cut = plan.cut_requests(self.problem.attention, self.tiling.row_groups(self.variant), self.sms)
         piece, alignment = plan.pieces(self.problem, self.tiling.block_keys)
         return (
-            f"{'A launch that appends, rotates or widens, then ' * self.appends}{self.tiling}\n"
+            f"{'A launch that appends, then ' * self.appends}{self.tiling}\n"
             f"  {cut.ctas} CTAs; a tile is {cut.order[1]} rows of {cut.packing[0]} query head(s)\n"
             f"  Keys are {f'copied by TMA, {piece} at a time' if alignment else 'gathered'}, and "
             f"{'never split' if self.problem.max_splits == 1 else 'split on the device'}"

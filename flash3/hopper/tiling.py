@@ -76,7 +76,7 @@ E4M3_CACHE = {
     (128, 128): Tiling(2, 96, 32, carry=False, e4m3_stages=4),
     (256, 256): Tiling(1, 64, 0, carry=False),
 }
-LATENT = Tiling(2, 64, 0, overlap=False, carry=False)
+LATENT = Tiling(2, 64, 0, pingpong=False, overlap=False, carry=False)
 # fmt: on
 
 
@@ -89,7 +89,7 @@ def forward_tiling(variant: Variant, sliding: bool) -> Tiling:
 
 
 def serving_tiling(variant: Variant) -> Tiling:
-    """One for prefill and decode alike: the forward pass's, with all spare memory given to loads in flight."""
+    """One for prefill and decode alike: the forward pass's, with all spare memory given to its rings."""
     if variant.cache != "plain":
         return LATENT if variant.cache == "latent" else _look_up(E4M3_CACHE, variant)
     base = replace(_row(variant).forward, q_stages=1, stage_output=False, carry=False)

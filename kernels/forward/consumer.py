@@ -125,9 +125,7 @@ class Consumer:
             self.buffers.v.release()
 
     def issue_qk(self, width: int) -> Gemm:
-        qk = Gemm(
-            Accumulator.allocate(width), self.variant.format or self.variant.dtype, self.variant.qk_columns
-        )
+        qk = Gemm(Accumulator.allocate(width), self.variant.qk_dtype, self.variant.qk_columns)
         qk.issue(self.q_held or self.q.current, self.buffers.k.current.T)
         return qk
 

@@ -57,5 +57,6 @@ class Buffers:
         )
 
     def clear_idle_rows(self, variant: Variant, tiling: Tiling, packing: Packing) -> None:
-        """Heads that do not divide 64 leave rows of Q that no load fills. Junk there keeps softmax alarmed."""
-        self.q.first.clear(tiling.row_groups(variant) * tiling.q_stages, when=packing.rows < ROWS)
+        """Heads that do not divide 64 leave rows of Q that no load fills. Junk there alarms the softmax."""
+        idle = (packing.rows < ROWS) | variant.e4m3_queries
+        self.q.first.clear(tiling.row_groups(variant) * tiling.q_stages, when=idle)

@@ -65,6 +65,13 @@ class Tile:
         addresses = self._chunks(row, thread() & 3, 32)
         return [word for at in addresses for word in ptx(code, at, returns=[Int32] * 4)]
 
+    def load_chunk(self, row: Int32, chunk: Int32) -> list[Int32]:
+        """The row's chunk-th 16 bytes."""
+        return ptx(f"ld.shared.v4.b32 {vector(0, 4)}, [$4];", self._chunk(row, chunk), returns=[Int32] * 4)
+
+    def store_chunk(self, row: Int32, chunk: Int32, words: Sequence[Int32]) -> None:
+        ptx(f"st.shared.v4.b32 [$0], {vector(1, 4)};", self._chunk(row, chunk), *words)
+
     def write(self, words: Sequence[Int32]) -> None:
         """Stores a rounded Accumulator in the first 64 rows."""
         code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {vector(1, 4)};"
@@ -94,6 +101,9 @@ class Tile:
     def clear(self, count: int, when: Boolean) -> None:
         """Zeroes this tile and those after it."""
         self.fill(count * tile_bytes(self.rows, self.columns) // ROW_BYTES, 0, when)
+
+    def _chunk(self, row: Int32, chunk: Int32) -> Int32:
+        return self.address + ((chunk >> 3) * self.panel_bytes + row * ROW_BYTES + (((chunk ^ row) & 7) << 4))
 
     def _lane_addresses(self) -> Iterator[Int32]:
         """For each 16 columns, the 16-byte chunk that this lane names in its warp's 16 x 16 piece."""

@@ -10,7 +10,7 @@ descriptors. The map's base must stay a real address: a box that is wholly outsi
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cutlass import Float16, Int32, Int64, cute
+from cutlass import Boolean, Float16, Int32, Int64, cute
 from cutlass.experimental.cuda import tensor_map
 from cutlass.experimental.cuda.tensor_map import TensorMap
 
@@ -80,13 +80,17 @@ class Tma:
         self.fill(tiles.acquire(), box, tiles.ring)
         tiles.ring.publish()
 
-    def fill(self, tile: Tile, box: Box, ring: Ring) -> None:
-        """Starts a copy into an acquired stage, which is full once it is published and all have landed."""
+    def fill(self, tile: Tile, box: Box, ring: Ring, lanes: Boolean | None = None) -> None:
+        """Starts a copy into an acquired stage, which is full once it is published and all have landed.
+
+        With `lanes`, each of those copies a box of its own, and together they fill the tile's rows.
+        """
         panels = list(tile.panels())
-        ring.expect(self.box_rows * (ROW_BYTES * len(panels)))
+        ring.expect((self.box_rows if lanes is None else tile.rows) * (ROW_BYTES * len(panels)))
         copy = "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
         for column, address in panels:
-            self._issue(f"{copy} [$6], [$0, {vector(1, 5)}], [$7]", box, column, address, ring.full)
+            instruction = f"{copy} [$6], [$0, {vector(1, 5)}], [$7]"
+            self._issue(instruction, box, column, address, ring.full, lanes=lanes)
 
     def prefetch(self, columns: int, box: Box) -> None:
         """Brings a tile as far as L2."""
@@ -99,8 +103,14 @@ class Tma:
             self._issue(f"{copy} [$0, {vector(1, 5)}], [$6]", box, column, address)
         cute.arch.cp_async_bulk_commit_group()
 
-    def _issue(self, instruction: str, box: Box, column: int, *addresses: Int32) -> None:
+    def _issue(
+        self, instruction: str, box: Box, column: int, *addresses: Int32, lanes: Boolean | None = None
+    ) -> None:
         slide = self.layout.batch_stride * Int64(box.batch) + self.layout.row_stride * Int64(box.end - EXTENT)
         digits = (Int32(slide >> shift) & (EXTENT - 1) for shift in SLIDE_SHIFTS)
         coordinates = (column, box.head, EXTENT + box.row - box.end, *digits)
-        ptx(f"{{ {ELECT} {instruction}; }}", self.descriptor, *coordinates, *addresses)
+        operands = self.descriptor, *coordinates, *addresses
+        if lanes is None:
+            ptx(f"{{ {ELECT} {instruction}; }}", *operands)
+        else:
+            ptx(f"@${len(operands)} {instruction};", *operands, lanes)

@@ -1,4 +1,4 @@
-"""Before attention: writes new keys and values into the cache, and rotates or widens the queries.
+"""Before attention: writes new keys and values into the cache, and rotates the queries.
 
 A CTA takes one token of one tensor, and a thread 8 columns of a head at a time.
 """

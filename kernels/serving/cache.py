@@ -7,7 +7,7 @@ from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from flash3.kernels.hopper.dsl import ceil_div, clamp, divide, jit, load_or, select
 from flash3.kernels.schedule import WARP
-from flash3.kernels.sequence import Sequences, Span
+from flash3.kernels.sequence import Sequences, Span, load_entry
 from flash3.kernels.serving.layout import Paging, Requests
 
 IN_FLIGHT = 8  # entries of the page table that a lane checks at once
@@ -63,4 +63,4 @@ class Cache:
         return select(wanted & (Uint32(page) < Uint32(self.paging.pages)), page, -1)
 
     def _read(self, array: Int64, request: Int32, default: Int32) -> Int32:
-        return load_or(array + 4 * Int64(request), default, (array != 0) & (request < self.paging.batch))
+        return load_entry(array, request, default, request < self.paging.batch)

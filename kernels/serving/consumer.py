@@ -1,13 +1,13 @@
 """The forward pass's consumer, with the endings that a cache needs: split, faulty, or descaled."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 
-from flash3.kernels.config import PANEL, SLAB, SLABS_PER_CONSUMER
+from flash3.kernels.config import SLAB, SLABS_PER_CONSUMER
 from flash3.kernels.forward.consumer import Consumer, Visit
 from flash3.kernels.forward.pipelined import Pipelined
 from flash3.kernels.hopper.dsl import divide, jit, select, store_global
@@ -109,36 +109,3 @@ class Cached(Pipelined):
         address = self.at.out + layout.offset(box) + Int64(2 * column)
         store_global(address, pair_up(values, self.variant.dtype), column < layout.columns)
         self.lse.store(box, lse, column == 0)
-
-
-@dataclass(frozen=True)
-class Latent(Cached):
-    """DeepSeek's absorbed MLA: S = Q K^T + QV V^T. Both consumers compute S, and each half of O.
-
-    Shared memory holds only two blocks, so a step gives up its own before the next step begins.
-    """
-
-    @jit
-    def step(self, visit: Visit, block: Int32, width: Constexpr[int], opens: Constexpr[bool]) -> None:
-        self.buffers.k.wait()
-        v = self.buffers.v.wait()
-        self.turns.take(visit.in_turns)
-        qv = replace(self.issue_qk(width), depth=v.columns, accumulate=True)
-        qv.issue(self.q.current.panel(1), v.T)
-        self.turns.give(visit.in_turns)
-        qv.wait()
-        s = qv.result
-        self.release_qk(block, opens)
-        self.mask(s, visit, block)
-        if cutlass.const_expr(opens):
-            self.softmax.begin(s)
-        elif self.softmax.update(s):
-            self.pv.result.scale_rows(self.softmax.rescale)
-        self.p.assign(s.rounded(self.pv.dtype))
-        pv = replace(self.pv, depth=width)
-        pv.issue(self.p, v.panel(self.index * (pv.result.columns // PANEL)))
-        pv.wait()
-        self.buffers.v.release()
-
-    def flush(self) -> None:
-        """No product is left over."""

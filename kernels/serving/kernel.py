@@ -1,7 +1,7 @@
 """Attention over a KV cache: the forward kernel's roles, with keys from pages and tiles that may be split.
 
-The producer's warps claim work, load K, load V and load Q. The last also inspects the request, off the path of
-the loads: it tells the consumers of an overflow or a missing page, and they write NaN.
+The producer's warps claim work, load K, load V and load Q. The last also inspects the request, off the path
+of the loads: it tells the consumers of an overflow or a missing page, and they write NaN.
 """
 
 from dataclasses import dataclass
@@ -33,11 +33,15 @@ from flash3.kernels.mask import Band, Window
 from flash3.kernels.output import Staged
 from flash3.kernels.sequence import Sequences
 from flash3.kernels.serving.cache import Cache
-from flash3.kernels.serving.consumer import Cached, Latent, Verdict
+from flash3.kernels.serving.consumer import Cached, Verdict
+from flash3.kernels.serving.latent import Latent, Relay
 from flash3.kernels.serving.layout import Addresses, Geometry, Requests
-from flash3.kernels.serving.pages import LatentQueries, Pages
+from flash3.kernels.serving.pages import Pages
+from flash3.kernels.serving.queries import LatentQueries, WidenedQueries
 from flash3.kernels.serving.splits import Split, Splitter, portion
 from flash3.kernels.serving.widener import Widener, narrow_ring, narrow_tiles
+
+NOTICE = 1  # blocks still to load when the next item is claimed
 
 
 @dataclass(frozen=True)
@@ -81,15 +85,30 @@ class Serving:
         warps, arena = 4 * (1 + tiling.warpgroups + self._wideners), Arena(tiling.shared_bytes(variant))
         buffers, k_tiles, v_tiles = self._allocate(arena)
         verdicts = Queue.create(arena, Verdict, readers=4 * tiling.warpgroups)
+        relay = Relay.create(arena) if cutlass.const_expr(variant.cache == "latent") else None
         buffers.clear_idle_rows(variant, tiling, partition.packing)
-        q = self._queries(q_map, qv_map, geometry)
-        k = Pages(cache, Tma.bind(k_map, geometry.k, geometry.piece), geometry.alignment, at.k, k_tiles)
-        v = Pages(cache, Tma.bind(v_map, geometry.v, geometry.piece), geometry.alignment, at.v, v_tiles)
+        q = self._queries(q_map, qv_map, geometry, at.q)
+        k = Pages(
+            cache,
+            Tma.bind(k_map, geometry.k, geometry.piece),
+            partition.window,
+            geometry.alignment,
+            at.k,
+            k_tiles,
+        )
+        v = Pages(
+            cache,
+            Tma.bind(v_map, geometry.v, geometry.piece),
+            partition.window,
+            geometry.alignment,
+            at.v,
+            v_tiles,
+        )
         start_after_previous_kernel()
 
         queries = Sequences(partition.batch, geometry.q.rows, cache.at.cu_seqlens_q, cache.at.seqused_q)
-        splitter = Splitter.create(geometry, queries, cache, counters, variant, tiling)
-        splitter.weigh(arena.take(4 * warps), warps)
+        splitter = Splitter.create(arena, geometry, queries, cache, counters, variant, tiling)
+        splitter.weigh(k_tiles.first.address, warps)  # before any block is loaded there
         producer = Producer(partition, buffers, variant, tiling)
         consumer_registers, producer_registers = tiling.registers(variant)
         role = warp()
@@ -98,7 +117,7 @@ class Serving:
             if role == 0:
                 _announce(splitter, buffers.queue)
             elif role == 1:
-                follow(buffers.queue, [partial(producer.load_blocks, k), _ask_for_more])
+                follow(buffers.queue, [partial(producer.load_blocks, Asking(k)), _ask_if_empty])
             elif role == 2:
                 follow(buffers.queue, [partial(producer.load_blocks, v)])
             else:
@@ -106,7 +125,7 @@ class Serving:
                 follow(buffers.queue, [producer.query_loader(q), inspect])
         elif role < 4 + 4 * tiling.warpgroups:
             cute.arch.setmaxregister_increase(consumer_registers)
-            self._consumer((role >> 2) - 1, geometry, at, buffers, verdicts, out_map, counters).run()
+            self._consumer((role >> 2) - 1, geometry, at, buffers, verdicts, relay, out_map, counters).run()
         elif cutlass.const_expr(self._wideners):
             cute.arch.setmaxregister_decrease(WIDENER_REGISTERS)
             index = (role >> 2) - 1 - tiling.warpgroups
@@ -123,7 +142,9 @@ class Serving:
         k, v = [narrow_ring(arena, tile, self.tiling) for tile in narrow] or (buffers.k, buffers.v)
         return buffers, k, v
 
-    def _queries(self, q_map: TensorMap, qv_map: TensorMap, geometry: Geometry) -> Queries:
+    def _queries(self, q_map: TensorMap, qv_map: TensorMap, geometry: Geometry, address: Int64) -> Queries:
+        if self.variant.e4m3_queries:
+            return WidenedQueries(address, geometry.q, geometry.partition.packing)
         rows = geometry.partition.packing.rows
         q = Tma.bind(q_map, geometry.q, rows)
         return LatentQueries(q, Tma.bind(qv_map, geometry.qv, rows)) if self.variant.cache == "latent" else q
@@ -135,6 +156,7 @@ class Serving:
         at: Addresses,
         buffers: Buffers,
         verdicts: Queue,
+        relay: Relay | None,
         out_map: TensorMap,
         counters: Int64,
     ) -> Cached:
@@ -149,7 +171,7 @@ class Serving:
                 buffers.out.nth(index),
                 index,
             )
-        return (Latent if variant.cache == "latent" else Cached)(
+        return (partial(Latent, relay=relay) if relay else Cached)(
             **Consumer.parts(index, geometry, buffers, at.out, at.lse, staged, variant, tiling),
             **Pipelined.state(geometry.scale, variant, tiling),
             geometry=geometry,
@@ -162,21 +184,37 @@ class Serving:
 
 @jit
 def _announce(splitter: Constexpr[Splitter], queue: Queue) -> None:
-    """The next item is claimed once this one's keys are on their way: any sooner unbalances the SMs."""
+    """An item is claimed once most keys of the last are on their way: any sooner unbalances the SMs."""
     more = Boolean(True)
     while more:
         work = splitter.claim()
         queue.put(work)
-        more = work.sequence >= 0
+        more = cute.arch.vote_any_sync(work.sequence >= 0)  # tells the compiler that all lanes agree
         ptx(f"@$0 bar.sync {PAIR_BARRIER}, 64;", more)
 
 
-def _ask_for_more(_: Split) -> None:
-    ptx(f"bar.arrive {PAIR_BARRIER}, 64;")
+@dataclass(frozen=True)
+class Asking:
+    """Loads K, and asks for the next item just soon enough that it is there in time."""
+
+    k: Pages
+
+    def load(self, work: Split, key: Int32) -> None:
+        self.k.load(work, key)
+        ahead, size = work.begin + NOTICE * self.k.tiles.first.rows, self.k.tiles.first.rows
+        _ask((key == ahead) | ((key < ahead) & (key + size >= work.end)))
+
+
+def _ask_if_empty(work: Split) -> None:
+    _ask(work.end == work.begin)
+
+
+def _ask(when: Boolean) -> None:
+    ptx(f"@$0 bar.arrive {PAIR_BARRIER}, 64;", when)
 
 
 def _inspect(cache: Cache, window: Window, verdicts: Queue, work: Split) -> None:
-    """Every tile checks all the keys that its request sees. Its splits share the task, as NaN survives a merge."""
+    """Every tile checks all the keys that its request sees. Splits share that, as NaN survives a merge."""
     span = cache.span(work.sequence)
     first, last = Band.at(window, Int32(0), work.used, span.used).reach(work.used)
     begin, end = (span.start + first + key for key in portion(last - first, work.index, work.count))

@@ -1,15 +1,15 @@
 """Loads blocks from the cache's pages. Slots outside the work's keys, or with no page, arrive as zeros."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import cutlass
 from cutlass import Int32, Int64, cute
 
-from flash3.kernels.config import PANEL
 from flash3.kernels.hopper.dsl import jit, ptx, select
 from flash3.kernels.hopper.ring import TileRing
 from flash3.kernels.hopper.tile import ROW_BYTES, Tile
 from flash3.kernels.hopper.tma import Box, Tma
+from flash3.kernels.mask import Band, Window
 from flash3.kernels.schedule import WARP
 from flash3.kernels.serving.cache import Cache
 from flash3.kernels.serving.splits import Split
@@ -17,10 +17,14 @@ from flash3.kernels.serving.splits import Split
 
 @dataclass(frozen=True)
 class Pages:
-    """K or V. TMA copies a block in pieces that each lie in one page; where none would, lanes gather it."""
+    """K or V. TMA copies a block in pieces that each lie in one page; where none would, lanes gather it.
+
+    They also gather a block that starts before the window does, as TMA cuts off only a box's end.
+    """
 
     cache: Cache
     tma: Tma
+    window: Window
     alignment: Int32
     address: Int64
     tiles: TileRing
@@ -28,32 +32,27 @@ class Pages:
     @jit
     def load(self, work: Split, key: Int32) -> None:
         slot, count = work.walked_start + key, cutlass.min(work.end - key, self.tiles.first.rows)
-        if (self.alignment > 0) & (slot & (self.alignment - 1) == 0):
+        early = Band.at(self.window, work.position, work.used, work.walked_used).low - key
+        if (self.alignment > 0) & (slot & (self.alignment - 1) == 0) & (early <= 0):
             self._copy(work, slot, count)
         else:
-            self._gather(work, slot, count)
+            self._gather(work, slot, early, count)
+        cute.arch.sync_warp()
         self.tiles.ring.publish()
 
-    @jit
     def _copy(self, work: Split, slot: Int32, count: Int32) -> None:
-        size, lane = self.tma.box_rows, cute.arch.lane_idx()
-        pages, rows = self.cache.locate(work.entry, slot + lane * size, lane * size < count)
-        tile, piece = self.tiles.acquire(), Int32(0)
-        for first in cutlass.range(0, tile.rows, size, unroll=1):
-            page, row = cute.arch.shuffle_sync(pages, piece), cute.arch.shuffle_sync(rows, piece)
-            end = row + select(page < 0, 0, cutlass.min(count - first, size))
-            self.tma.fill(
-                tile.from_row(first), Box(cutlass.max(page, 0), row, work.head_kv, end), self.tiles.ring
-            )
-            piece += 1
+        """A lane to a piece."""
+        first = cute.arch.lane_idx() * self.tma.box_rows
+        page, row = self.cache.locate(work.entry, slot + first, first < count)
+        end = row + select(page < 0, 0, cutlass.min(count - first, self.tma.box_rows))
+        box, tile = Box(cutlass.max(page, 0), row, work.head_kv, end), self.tiles.acquire()
+        self.tma.fill(tile.from_row(first), box, self.tiles.ring, lanes=first < tile.rows)
 
-    def _gather(self, work: Split, slot: Int32, count: Int32) -> None:
-        """Each lane finds some rows. Then eight lanes copy each row's 128 bytes of a panel."""
-        lane, keys = cute.arch.lane_idx(), self.tiles.first.rows
-        found = [
-            self.cache.locate(work.entry, slot + first + lane, first + lane < count)
-            for first in range(0, keys, WARP)
-        ]
+    def _gather(self, work: Split, slot: Int32, begin: Int32, end: Int32) -> None:
+        """Each lane finds some of the block's rows. Then eight lanes copy each row's 128 bytes of a panel."""
+        keys = self.tiles.first.rows
+        rows = (first + cute.arch.lane_idx() for first in range(0, keys, WARP))
+        found = [self.cache.locate(work.entry, slot + row, (row >= begin) & (row < end)) for row in rows]
         tile = self.tiles.acquire()
         for first, (page, row) in zip(range(0, keys, WARP), found, strict=True):
             source = self.address + self.tma.layout.offset(Box(page, row, work.head_kv, row))
@@ -61,7 +60,6 @@ class Pages:
                 tile.from_row(first), min(WARP, keys - first), select(page < 0, Int64(0), source)
             )
         ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", self.tiles.ring.full)
-        cute.arch.sync_warp()
 
     def _gather_rows(self, tile: Tile, count: int, sources: Int64) -> None:
         row, chunk = cute.arch.lane_idx() >> 3, cute.arch.lane_idx() & 7
@@ -75,17 +73,3 @@ class Pages:
                     source + Int64(16 * chunk) + 2 * column,
                     (source == 0) | (column + 8 * chunk >= self.tma.layout.columns),  # then it writes zeros
                 )
-
-
-@dataclass(frozen=True)
-class LatentQueries:
-    """Q in a tile's first panel, and QV in the others."""
-
-    q: Tma
-    qv: Tma
-
-    def load(self, tiles: TileRing, box: Box) -> None:
-        tile = tiles.acquire()
-        self.q.fill(tile.panel(0), box, tiles.ring)
-        self.qv.fill(replace(tile.panel(1), columns=tile.columns - PANEL), box, tiles.ring)
-        tiles.ring.publish()

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Constexpr, Int32, cute
 
-from flash3.kernels.config import PANEL, Tiling, Variant
+from flash3.kernels.config import Tiling, Variant
 from flash3.kernels.forward.layout import Buffers
 from flash3.kernels.hopper.arena import Arena
-from flash3.kernels.hopper.dsl import jit, ptx, thread, vector
+from flash3.kernels.hopper.dsl import jit, thread
 from flash3.kernels.hopper.fragment import pair_up, unpack
 from flash3.kernels.hopper.ring import Ring, TileRing
-from flash3.kernels.hopper.tile import ROW_BYTES, Tile
+from flash3.kernels.hopper.tile import Tile
 from flash3.kernels.quant.casts import widen
 from flash3.kernels.work import Work
 
@@ -42,35 +42,23 @@ class Widener:
     @jit
     def serve(self, work: Work) -> None:
         for _ in cutlass.range(work.blocks(self.tiling.block_keys), unroll=1):
-            self._pass_on(self.k, self.buffers.k, self.variant.dtype)
+            self._pass_on(self.k, self.buffers.k, self.variant.qk_dtype)
             self._pass_on(self.v, self.buffers.v, self.variant.pv_dtype)
 
     def _pass_on(self, narrow: TileRing, wide: TileRing, dtype: str) -> None:
-        """A lane takes a row, and a warp 16 of every 64 columns, so the swizzle leaves no bank conflict."""
-        row, chunk = 32 * self.index + (thread() & 31), thread() >> 5
-        source, target = narrow.wait().from_row(row), wide.acquire().from_row(row)
-        rows, panels = range(0, target.rows, 32 * self.tiling.wideners), range(-(-target.columns // PANEL))
-        pieces = [(first * ROW_BYTES, panel) for first in rows for panel in panels]
-
-        def address(tile: Tile, offset: int, panel: int, chunk: Int32) -> Int32:
-            return tile.address + ((chunk ^ (row & 7)) << 4) + (panel * tile.panel_bytes + offset)
-
+        """A lane takes a row and a warp 16 columns, so the swizzle leaves no bank conflict."""
+        row, own, warps = thread() & 31, 4 * self.index + (thread() >> 5), 4 * self.tiling.wideners
+        source, target = narrow.wait(), wide.acquire()
+        sixteens = range(0, target.columns // 16, warps)
+        pieces = [(first, own + sixteen) for first in range(0, target.rows, 32) for sixteen in sixteens]
         for i in range(0, len(pieces), IN_FLIGHT):
             batch = pieces[i : i + IN_FLIGHT]
-            loaded = [_load(address(source, at, panel // 2, chunk + panel % 2 * 4)) for at, panel in batch]
-            for (at, panel), words in zip(batch, loaded, strict=True):
+            loaded = [source.from_row(first).load_chunk(row, sixteen) for first, sixteen in batch]
+            for (first, sixteen), words in zip(batch, loaded, strict=True):
                 words = widen(words) if dtype == "f16" else pair_up(unpack(widen(words), "f16"), dtype)
-                for half in (0, 1):
-                    _store(address(target, at, panel, 2 * chunk + half), words[4 * half : 4 * half + 4])
+                target.from_row(first).store_chunk(row, 2 * sixteen, words[:4])
+                target.from_row(first).store_chunk(row, 2 * sixteen + 1, words[4:])
         narrow.release()
         cute.arch.fence_view_async_shared()
         cute.arch.sync_warp()
         wide.ring.publish()
-
-
-def _load(address: Int32) -> list[Int32]:
-    return ptx(f"ld.shared.v4.b32 {vector(0, 4)}, [$4];", address, returns=[Int32] * 4)
-
-
-def _store(address: Int32, words: list[Int32]) -> None:
-    ptx(f"st.shared.v4.b32 [$0], {vector(1, 4)};", address, *words)

@@ -1,0 +1,92 @@
+"""DeepSeek's absorbed MLA: S = Q K^T + QV V^T, with a V too wide for one warpgroup's O.
+
+Each consumer holds half of O's columns. The first also finds the weights, and relays them to the second.
+Shared memory holds only two blocks, so a step gives up its own before the next step begins.
+"""
+
+from dataclasses import dataclass, replace
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32
+
+from flash3.kernels.config import PANEL, RELAY_BYTES
+from flash3.kernels.forward.consumer import Visit
+from flash3.kernels.hopper.arena import Arena
+from flash3.kernels.hopper.dsl import jit, ptx, thread, vector
+from flash3.kernels.hopper.ring import Ring
+from flash3.kernels.hopper.tile import Tile
+from flash3.kernels.serving.consumer import Cached
+
+
+@dataclass(frozen=True)
+class Relay:
+    """Words from each thread of one warpgroup to the same thread of another."""
+
+    ring: Ring
+    address: Int32
+
+    @staticmethod
+    def create(arena: Arena) -> "Relay":
+        return Relay(Ring.create(arena, 1, readers=4, writers=4), arena.take(RELAY_BYTES))
+
+    def send(self, words: list[Int32]) -> None:
+        self.ring.acquire()
+        for i in range(0, len(words), 4):
+            ptx(f"st.shared.v4.b32 [$0], {vector(1, 4)};", self._place(i), *words[i : i + 4])
+        self.ring.publish()
+
+    def receive(self, count: int) -> list[Int32]:
+        self.ring.wait()
+        code = f"ld.shared.v4.b32 {vector(0, 4)}, [$4];"
+        return [word for i in range(0, count, 4) for word in ptx(code, self._place(i), returns=[Int32] * 4)]
+
+    def _place(self, word: int) -> Int32:
+        return self.address + 16 * thread() + 4 * 128 * word
+
+
+@dataclass(frozen=True)
+class Latent(Cached):
+    relay: Relay
+
+    @jit
+    def step(self, visit: Visit, block: Int32, width: Constexpr[int], opens: Constexpr[bool]) -> None:
+        self.buffers.k.wait()
+        v = self.buffers.v.wait()
+        if self.index == 0:
+            self._find_weights(visit, block, v, width, opens)
+        else:
+            self._take_weights(block, width, opens)
+        pv = replace(self.pv, depth=width)
+        pv.issue(self.p, v.panel(self.index * (pv.result.columns // PANEL)))
+        pv.wait()
+        self.buffers.v.release()
+        if self.index != 0:
+            self.relay.ring.release()
+
+    def flush(self) -> None:
+        """No product is left over."""
+
+    @jit
+    def _find_weights(
+        self, visit: Visit, block: Int32, v: Tile, width: Constexpr[int], opens: Constexpr[bool]
+    ) -> None:
+        qv = replace(self.issue_qk(width), depth=v.columns, accumulate=True)
+        qv.issue(self.q.current.panel(1), v.T)
+        qv.wait()
+        s = qv.result
+        self.release_qk(block, opens)
+        self.mask(s, visit, block)
+        if cutlass.const_expr(opens):
+            self.softmax.begin(s)
+        elif self.softmax.update(s):
+            self.pv.result.scale_rows(self.softmax.rescale)
+        self.p.assign(s.rounded(self.pv.dtype))
+        self.relay.send([*(x.bitcast(Int32) for x in self.softmax.state()), *self.p.words(width)])
+
+    @jit
+    def _take_weights(self, block: Int32, width: Constexpr[int], opens: Constexpr[bool]) -> None:
+        self.release_qk(block, opens)
+        words = self.relay.receive(4 + width // 4)
+        self.p.assign(words[4:])
+        if self.softmax.adopt([word.bitcast(Float32) for word in words[:4]]) & (not opens):
+            self.pv.result.scale_rows(self.softmax.rescale)
