@@ -22,6 +22,7 @@ from flash3.kernels.serving.kernel import Serving
 from flash3.kernels.serving.layout import Descale, Geometry, Paging
 from flash3.kernels.softmax import TINY_SCALE
 
+IN_FLIGHT_BYTES = 64 * 1024  # of an SM. More only make DRAM's accesses less orderly
 WAVE_KEYS = 1024  # a CTA takes a further wave of splits only if each is about this long
 
 
@@ -61,6 +62,9 @@ class ServingPass:
         self.negates = attention.scale < 0 and variant.cache != "e4m3"
         slabs = SLABS_PER_CONSUMER * tiling.warpgroups * sms * (problem.max_splits != 1)
         self.workspace_size = slabs * SLAB * (1 + tiling.out_columns(variant))
+        block_bytes = tiling.block_keys * (attention.dim + attention.dim_v) * problem.dtype.itemsize
+        stages = tiling.e4m3_stages if variant.cache == "e4m3" else tiling.stages
+        self.in_flight = min(max(round(IN_FLIGHT_BYTES / block_bytes), 2), stages)
         self.launcher = cache.launcher(Serving(variant, tiling))
         self.geometries: dict[tuple[object, ...], Any] = {}
         self.direct: set[tuple[object, ...]] = set()  # shapes and strides that TMA is known to walk
@@ -116,6 +120,7 @@ class ServingPass:
                 self.cut,
                 paging(problem, operands),
                 *plan.pieces(problem, self.tiling.block_keys),
+                self.in_flight,
                 min(problem.max_splits or plan.MAX_ROWS, plan.MAX_ROWS),
                 WAVE_KEYS,
                 *(descale(x, problem) for x in descales),

@@ -1,13 +1,14 @@
 """Shared-memory buffers together with the barriers that guard them."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import cutlass
 from cutlass import AddressSpace, Boolean, Constexpr, Int32, Int64, cute
 
 from flash3.kernels.config import BARRIER_BYTES
 from flash3.kernels.hopper.arena import Arena
-from flash3.kernels.hopper.dsl import ELECT, jit, ptx, registers, select, vector
+from flash3.kernels.hopper.dsl import ELECT, jit, ptx, registers, select, vector, warp
 from flash3.kernels.hopper.tile import Tile
 
 # Named barriers: 0 is the CTA's, and Turns has the next three.
@@ -60,6 +61,13 @@ class Ring:
     def wait(self) -> None:
         cute.arch.mbarrier_wait(_barrier(self.full), self._lap)
 
+    def wait_behind(self, distance: Int32) -> None:
+        """For a writer: waits until what it published this many stages ago is full. At most one lap."""
+        cursor = self.cursor[0] - distance
+        earlier = replace(self, cursor=registers(1, Int32))
+        earlier.cursor[0] = select(cursor < 0, cursor + 2 * self.stages, cursor)
+        earlier.wait()
+
     def release(self) -> None:
         _arrive(self.full + 8)
         self.advance()
@@ -82,10 +90,12 @@ class Ring:
 
     @jit
     def _initialise(self, count: Constexpr[int], readers: Constexpr[int], writers: Constexpr[int]) -> None:
-        index = cute.arch.thread_idx()[0]
-        if index < count:
-            cute.arch.mbarrier_init(_barrier(self.barriers + BARRIER_BYTES * index), writers)
-            cute.arch.mbarrier_init(_barrier(self.barriers + BARRIER_BYTES * index + 8), readers)
+        """A warp to a stage, as one warp's lanes would take turns."""
+        index, warps = warp(), cute.arch.block_dim()[0] >> 5
+        for stage in cutlass.range(index, count, warps, unroll=1):
+            for_stage = self.barriers + BARRIER_BYTES * stage
+            ptx(f"{{ {ELECT} mbarrier.init.shared::cta.b64 [$0], {writers}; }}", for_stage)
+            ptx(f"{{ {ELECT} mbarrier.init.shared::cta.b64 [$0+8], {readers}; }}", for_stage)
 
 
 def _barrier(address: Int32) -> cute.Pointer:

@@ -8,17 +8,18 @@ descriptors. The map's base must stay a real address: a box that is wholly outsi
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float16, Int32, Int64, cute
 from cutlass.experimental.cuda import tensor_map
 from cutlass.experimental.cuda.tensor_map import TensorMap
 
-from flash3.kernels.config import PANEL
-from flash3.kernels.hopper.dsl import ELECT, ptx, vector
+from flash3.kernels.config import PANEL, tile_bytes
+from flash3.kernels.hopper.dsl import ELECT, ptx, select, vector
 from flash3.kernels.hopper.ring import Ring, TileRing
 from flash3.kernels.hopper.tile import ROW_BYTES, Tile
 
+LOAD = "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
 EXTENT = 1 << 30
 SLIDE_SHIFTS = (4, 34)  # log2 of the two further axes' strides; 30 bits each make up the 64
 
@@ -47,8 +48,13 @@ class Box(NamedTuple):
     end: Int32
 
 
-def describe(address: Int64, layout: Layout, rows: Int32 | int, heads: Int32 | int = 1) -> TensorMap:
-    """Host side: the map for tiles of `rows` rows of `heads` heads each, heads varying fastest."""
+def describe(
+    address: Int64, layout: Layout, rows: Int32 | int, heads: Int32 | int = 1, fetch: int = 128
+) -> TensorMap:
+    """Host side: the map for tiles of `rows` rows of `heads` heads each, heads varying fastest.
+
+    L2 fetches this many bytes at a time, 128 or 256.
+    """
     strides = (layout.head_stride, layout.row_stride, *(1 << shift for shift in SLIDE_SHIFTS))
     return tensor_map.create_tensor_map_tiled(
         address,
@@ -57,7 +63,7 @@ def describe(address: Int64, layout: Layout, rows: Int32 | int, heads: Int32 | i
         global_strides=[Int64(stride >> 4) for stride in strides],
         box_dims=[PANEL, heads, rows, 1, 1],
         swizzle=tensor_map.TensorMapSwizzle.s128b,
-        l2_promotion=tensor_map.TensorMapL2Promotion.l2_128b,
+        l2_promotion=getattr(tensor_map.TensorMapL2Promotion, f"l2_{fetch}b"),
     )
 
 
@@ -80,37 +86,39 @@ class Tma:
         self.fill(tiles.acquire(), box, tiles.ring)
         tiles.ring.publish()
 
-    def fill(self, tile: Tile, box: Box, ring: Ring, lanes: Boolean | None = None) -> None:
-        """Starts a copy into an acquired stage, which is full once it is published and all have landed.
+    def fill(self, tile: Tile, box: Box, ring: Ring) -> None:
+        """Starts a copy into an acquired stage, which is full once it is published and all have landed."""
+        ring.expect(self.box_rows * (ROW_BYTES * len(list(tile.panels()))))
+        for column, address in tile.panels():
+            self._issue(f"{ELECT} {LOAD} [$6], [$0, {vector(1, 5)}], [$7]", box, column, address, ring.full)
 
-        With `lanes`, each of those copies a box of its own, and together they fill the tile's rows.
-        """
-        panels = list(tile.panels())
-        ring.expect((self.box_rows if lanes is None else tile.rows) * (ROW_BYTES * len(panels)))
-        copy = "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        for column, address in panels:
-            instruction = f"{copy} [$6], [$0, {vector(1, 5)}], [$7]"
-            self._issue(instruction, box, column, address, ring.full, lanes=lanes)
+    def fill_by_lanes(self, tile: Tile, first: Int32, box: Box, ring: Ring, read_once: Boolean) -> None:
+        """The same, but each lane copies a box of its own, to the tile's rows from `first` on."""
+        ring.expect(tile_bytes(tile.rows, tile.columns))
+        policy = select(read_once, _policy("evict_first"), _policy("evict_normal"))
+        for column, address in tile.from_row(first).panels():
+            instruction = f"@$9 {LOAD}.L2::cache_hint [$6], [$0, {vector(1, 5)}], [$7], $8"
+            self._issue(instruction, box, column, address, ring.full, policy, first < tile.rows)
 
     def prefetch(self, columns: int, box: Box) -> None:
         """Brings a tile as far as L2."""
         for column in range(0, columns, PANEL):
-            self._issue(f"cp.async.bulk.prefetch.tensor.5d.L2.global [$0, {vector(1, 5)}]", box, column)
+            self._issue(
+                f"{ELECT} cp.async.bulk.prefetch.tensor.5d.L2.global [$0, {vector(1, 5)}]", box, column
+            )
 
     def store(self, tile: Tile, box: Box) -> None:
         copy = "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
         for column, address in tile.panels():
-            self._issue(f"{copy} [$0, {vector(1, 5)}], [$6]", box, column, address)
+            self._issue(f"{ELECT} {copy} [$0, {vector(1, 5)}], [$6]", box, column, address)
         cute.arch.cp_async_bulk_commit_group()
 
-    def _issue(
-        self, instruction: str, box: Box, column: int, *addresses: Int32, lanes: Boolean | None = None
-    ) -> None:
+    def _issue(self, instruction: str, box: Box, column: int, *others: Any) -> None:
         slide = self.layout.batch_stride * Int64(box.batch) + self.layout.row_stride * Int64(box.end - EXTENT)
         digits = (Int32(slide >> shift) & (EXTENT - 1) for shift in SLIDE_SHIFTS)
         coordinates = (column, box.head, EXTENT + box.row - box.end, *digits)
-        operands = self.descriptor, *coordinates, *addresses
-        if lanes is None:
-            ptx(f"{{ {ELECT} {instruction}; }}", *operands)
-        else:
-            ptx(f"@${len(operands)} {instruction};", *operands, lanes)
+        ptx(f"{{ {instruction}; }}", self.descriptor, *coordinates, *others)
+
+
+def _policy(priority: str) -> Int64:
+    return ptx(f"createpolicy.fractional.L2::{priority}.b64 $0;", returns=[Int64], pure=True)[0]

@@ -10,7 +10,7 @@ from cutlass import Float32, Int32, Int64, cute
 from flash3.kernels.config import SLAB, SLABS_PER_CONSUMER
 from flash3.kernels.forward.consumer import Consumer, Visit
 from flash3.kernels.forward.pipelined import Pipelined
-from flash3.kernels.hopper.dsl import divide, jit, select, store_global
+from flash3.kernels.hopper.dsl import divide, jit, registers, select, store_global
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, pair_up
 from flash3.kernels.hopper.ring import Queue
 from flash3.kernels.hopper.tma import Box
@@ -51,43 +51,40 @@ class Cached(Pipelined):
 
     @jit
     def end(self, visit: Visit) -> None:
-        self.flush()
-        faulty = self.verdicts.take().faulty
+        faulty, work = self.verdicts.take().faulty, self.buffers.queue.recall(0)
+        share, lses = self.share(work), registers(2, Float32)
+        if self.pending[0] > 0:
+            self.pv.issue(self.p, self.buffers.v.wait(), self.pending[0], self.tiling.widths)
+            self._find_lses(lses, share, faulty)
+            self.pv.wait()
+            self.buffers.v.release()
+        else:
+            self._find_lses(lses, share, faulty)
+        self.pending[0] = 0
         if visit.has_rows:
-            work = self.buffers.queue.recall(0)
-            share = self.share(work)
-            lses = self._finish(share, faulty)
+            self._normalise_rows(lses)
             if work.count == 1:
                 self._write_whole(work.target(share), lses)
             else:
                 self._write_split(work, share, lses)
 
-    @jit
-    def flush(self) -> None:
-        """The tile's last product."""
-        if self.pending[0] > 0:
-            self.pv.issue(self.p, self.buffers.v.wait(), self.pending[0], self.tiling.widths)
-            self.pv.wait()
-            self.buffers.v.release()
-        self.pending[0] = 0
-
-    def _finish(self, share: Share, faulty: Int32) -> list[Float32]:
-        """Normalises O, and returns the LSEs."""
-        lses, o = [], self.pv.result
+    def _find_lses(self, lses: cute.Tensor, share: Share, faulty: Int32) -> None:
         for half in HALVES:
             self.softmax.total[half] = select(faulty == 0, self.softmax.total[half], math.nan)
-            lses.append(self.softmax.finish(half, self.rows.positions[half] < share.used))
-            factor = self.softmax.rescale[half] * self.descales[1]
-            o.set_row(half, [select(lses[half] == -math.inf, 0.0, x * factor) for x in o.row(half)])
-        return lses
+            lses[half] = self.softmax.finish(half, self.rows.positions[half] < share.used)
 
-    def _write_whole(self, box: Box, lses: list[Float32]) -> None:
+    def _normalise_rows(self, lses: cute.Tensor) -> None:
+        for half in HALVES:
+            factor, o = self.softmax.rescale[half] * self.descales[1], self.pv.result
+            o.set_row(half, [select(lses[half] == -math.inf, 0.0, x * factor) for x in o.row(half)])
+
+    def _write_whole(self, box: Box, lses: cute.Tensor) -> None:
         for half in HALVES:
             self.lse.write(self.rows.at(box, half), lses[half], self.rows.inside(box, half))
         self.output.write(box, self.pv.result.rounded(self.variant.dtype))
 
     @jit
-    def _write_split(self, work: Split, share: Share, lses: list[Float32]) -> None:
+    def _write_split(self, work: Split, share: Share, lses: cute.Tensor) -> None:
         packing, columns = self.partition.packing, self.pv.result.columns
         slabs, rank = (
             slabs_of(work.rows, packing),

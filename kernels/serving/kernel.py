@@ -57,8 +57,8 @@ class Serving:
         kernel = self.flash3_serving(
             describe(at.q, geometry.q, packing.positions, packing.heads),
             describe(at.qv, geometry.qv, packing.positions, packing.heads),
-            describe(at.k, geometry.k, geometry.piece),
-            describe(at.v, geometry.v, geometry.piece),
+            describe(at.k, geometry.k, geometry.piece, fetch=self._fetch(self.variant.dim)),
+            describe(at.v, geometry.v, geometry.piece, fetch=self._fetch(self.variant.dim_v)),
             describe(at.out, geometry.out, packing.positions, packing.heads),
             geometry,
             at,
@@ -88,22 +88,8 @@ class Serving:
         relay = Relay.create(arena) if cutlass.const_expr(variant.cache == "latent") else None
         buffers.clear_idle_rows(variant, tiling, partition.packing)
         q = self._queries(q_map, qv_map, geometry, at.q)
-        k = Pages(
-            cache,
-            Tma.bind(k_map, geometry.k, geometry.piece),
-            partition.window,
-            geometry.alignment,
-            at.k,
-            k_tiles,
-        )
-        v = Pages(
-            cache,
-            Tma.bind(v_map, geometry.v, geometry.piece),
-            partition.window,
-            geometry.alignment,
-            at.v,
-            v_tiles,
-        )
+        k = Pages(cache, Tma.bind(k_map, geometry.k, geometry.piece), geometry, at.k, k_tiles)
+        v = Pages(cache, Tma.bind(v_map, geometry.v, geometry.piece), geometry, at.v, v_tiles)
         start_after_previous_kernel()
 
         queries = Sequences(partition.batch, geometry.q.rows, cache.at.cu_seqlens_q, cache.at.seqused_q)
@@ -134,6 +120,10 @@ class Serving:
     @property
     def _wideners(self) -> int:
         return self.tiling.wideners if self.variant.cache == "e4m3" else 0
+
+    def _fetch(self, dim: int) -> int:
+        """DRAM prefers 256 bytes at a time, unless half of them are another head's."""
+        return 128 if dim * (1 if self._wideners else 2) % 256 else 256
 
     def _allocate(self, arena: Arena) -> tuple[Buffers, TileRing, TileRing]:
         """The consumers' buffers, and the rings into which K and V are loaded."""

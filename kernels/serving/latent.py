@@ -63,9 +63,6 @@ class Latent(Cached):
         if self.index != 0:
             self.relay.ring.release()
 
-    def flush(self) -> None:
-        """No product is left over."""
-
     @jit
     def _find_weights(
         self, visit: Visit, block: Int32, v: Tile, width: Constexpr[int], opens: Constexpr[bool]

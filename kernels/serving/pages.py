@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from flash3.kernels.hopper.dsl import jit, ptx, select
 from flash3.kernels.hopper.ring import TileRing
 from flash3.kernels.hopper.tile import ROW_BYTES, Tile
 from flash3.kernels.hopper.tma import Box, Tma
-from flash3.kernels.mask import Band, Window
+from flash3.kernels.mask import Band
 from flash3.kernels.schedule import WARP
 from flash3.kernels.serving.cache import Cache
+from flash3.kernels.serving.layout import Geometry
 from flash3.kernels.serving.splits import Split
 
 
@@ -24,29 +25,32 @@ class Pages:
 
     cache: Cache
     tma: Tma
-    window: Window
-    alignment: Int32
+    geometry: Geometry
     address: Int64
     tiles: TileRing
 
     @jit
     def load(self, work: Split, key: Int32) -> None:
         slot, count = work.walked_start + key, cutlass.min(work.end - key, self.tiles.first.rows)
-        early = Band.at(self.window, work.position, work.used, work.walked_used).low - key
-        if (self.alignment > 0) & (slot & (self.alignment - 1) == 0) & (early <= 0):
-            self._copy(work, slot, count)
+        partition, alignment = self.geometry.partition, self.geometry.alignment
+        early = Band.at(partition.window, work.position, work.used, work.walked_used).low - key
+        # Keys that no other tile reads come from DRAM, which is fastest with few loads in flight.
+        read_once, ring = work.rows <= partition.order.tile_rows, self.tiles.ring
+        ring.wait_behind(select(read_once, self.geometry.in_flight, ring.stages))
+        if (alignment > 0) & (slot & (alignment - 1) == 0) & (early <= 0):
+            self._copy(work, slot, count, read_once)
         else:
             self._gather(work, slot, early, count)
         cute.arch.sync_warp()
         self.tiles.ring.publish()
 
-    def _copy(self, work: Split, slot: Int32, count: Int32) -> None:
+    def _copy(self, work: Split, slot: Int32, count: Int32, read_once: Boolean) -> None:
         """A lane to a piece."""
         first = cute.arch.lane_idx() * self.tma.box_rows
         page, row = self.cache.locate(work.entry, slot + first, first < count)
         end = row + select(page < 0, 0, cutlass.min(count - first, self.tma.box_rows))
         box, tile = Box(cutlass.max(page, 0), row, work.head_kv, end), self.tiles.acquire()
-        self.tma.fill(tile.from_row(first), box, self.tiles.ring, lanes=first < tile.rows)
+        self.tma.fill_by_lanes(tile, first, box, self.tiles.ring, read_once)
 
     def _gather(self, work: Split, slot: Int32, begin: Int32, end: Int32) -> None:
         """Each lane finds some of the block's rows. Then eight lanes copy each row's 128 bytes of a panel."""

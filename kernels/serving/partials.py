@@ -4,11 +4,11 @@ No CTA waits for another, so none can deadlock, and the merge needs no launch of
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
 
 from flash3.kernels.config import SLAB
 from flash3.kernels.hopper.dsl import divide, jit, ptx, thread, vector
@@ -44,7 +44,7 @@ class Partials:
             values, workspace + Int64(slab) * (4 * SLAB), counters + 4 * Int64(slab), *sizes, columns
         )
 
-    def store(self, split: Int32, o: Accumulator, lses: Sequence[Float32]) -> None:
+    def store(self, split: Int32, o: Accumulator, lses: cute.Tensor) -> None:
         for half in HALVES:
             row, inside, values = split * self.height + own_row(half), own_row(half) < self.rows, o.row(half)
             ptx("@$2 st.global.f32 [$0], $1;", self.lses + 4 * Int64(row), lses[half], inside)
@@ -80,10 +80,12 @@ class Partials:
                 sink(row, columns[i], values[4 * i : 4 * i + 4], lse)
 
     def _load(self, split: Int32, row: Int32, columns: list[Int32]) -> tuple[list[Float32], Float32]:
-        row, wanted = split * self.height + row, split < self.splits
-        lse = _read(self.lses + 4 * Int64(row), [Float32(-math.inf)], wanted)
-        addresses = (self.values + 4 * Int64(row * self.columns + column) for column in columns)
-        return [x for address in addresses for x in _read(address, [Float32(0.0)] * 4, wanted)], lse[0]
+        """The row is unsigned, so that an address takes one instruction."""
+        row, wanted = Uint32(split * self.height + row), split < self.splits
+        (lse,) = _read(self.lses + Int64(row) * 4, [Float32(-math.inf)], wanted)
+        first = self.values + 4 * Int64(columns[0]) + Int64(row) * (4 * self.columns)
+        addresses = (first + 4 * i * (self.columns // len(columns)) for i in range(len(columns)))
+        return [x for address in addresses for x in _read(address, [Float32(0.0)] * 4, wanted)], lse
 
 
 def _read(address: Int64, defaults: list[Float32], wanted: Boolean) -> list[Float32]:

@@ -56,7 +56,7 @@ class Splitter:
     tiles: Dispatcher
     geometry: Geometry
     cache: Cache
-    plan: Int32  # in shared memory, as registers are short: the keys that each CTA is to walk, and in what waves
+    plan: Int32  # in shared memory, as registers are short: the keys that a CTA is to walk, and the waves
     drawn: cute.Tensor
     variant: Constexpr[Variant]
     tiling: Constexpr[Tiling]
