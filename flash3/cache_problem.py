@@ -8,6 +8,10 @@ last of those. Negative lengths count as 0.
 A request is faulty if its keys pass the capacity or the end of the rotary tables, or if a key that one of its
 queries sees has an entry or a page that does not exist. All its rows then get a NaN output and LSE. A new key
 is written if its slot, and its row of the rotary tables, exist.
+
+ALiBi and chunks count a request's keys from its leftpad. The key axis of attn_mask is the slot, unless the
+mask is a tree: then column c is the key at query c's own position, c + Sk - Sq by the request's lengths, and
+all earlier keys are visible and unbiased. attn_mask has no part in whether a request is faulty.
 """
 
 from dataclasses import dataclass
@@ -16,7 +20,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from flash3.problem import Problem
+from flash3.problem import Problem, Terms
 
 
 class Rotary(NamedTuple):
@@ -43,6 +47,7 @@ class CacheProblem:
     rotary: Rotary | None = None
     latent: bool = False  # qv is given: scores are q k + qv v
     max_splits: int = 0  # 0 sets no bound
+    tree: bool = False  # attn_mask's key axis has rows_q entries, which is neither 1 nor the capacity
 
 
 class CacheOperands(NamedTuple):
@@ -66,6 +71,15 @@ class CacheOperands(NamedTuple):
     q_descale: Tensor | None = None  # float32, and broadcastable to (batch, heads_kv)
     k_descale: Tensor | None = None
     v_descale: Tensor | None = None
+    alibi_slopes: Tensor | None = None  # these three as in Terms
+    sinks: Tensor | None = None
+    attn_mask: Tensor | None = None
+
+    @property
+    def terms(self) -> Terms | None:
+        if self.alibi_slopes is None and self.sinks is None and self.attn_mask is None:
+            return None
+        return Terms(self.alibi_slopes, self.sinks, self.attn_mask)
 
 
 class CachePath(Protocol):

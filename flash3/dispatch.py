@@ -58,7 +58,7 @@ def forward(
     if extras is None:
         return path.forward(q, k, v, lengths, out, need_lse)
     assert isinstance(path, EightBit)
-    return path.forward(q, k, v, lengths, out, need_lse, _descales(extras, problem))
+    return path.forward(q, k, v, lengths, out, need_lse, None, _descales(extras, problem))
 
 
 def backward(
@@ -75,7 +75,7 @@ def backward(
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
     found = plan(q, k, v, lengths, options)
-    return found.path.backward(dout, q, k, v, out, lse, dlse, found.ready(lengths))
+    return found.path.backward(dout, q, k, v, out, lse, dlse, found.ready(lengths))[:3]
 
 
 def claim(out: Tensor, problem: Problem, inputs: Mapping[str, Tensor]) -> None:

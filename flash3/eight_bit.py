@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from flash3.portable.sequences import Sequences
-from flash3.problem import Descales, EightBitPath, Lengths, Path, Problem
+from flash3.problem import Descales, EightBitPath, Gradients, Lengths, Path, Problem, Terms
 
 
 class EightBit:
@@ -28,6 +28,7 @@ class EightBit:
         lengths: Lengths,
         out: Tensor | None,
         need_lse: bool,
+        terms: Terms | None = None,
         descales: Descales = Descales(),  # noqa: B008
     ) -> tuple[Tensor, Tensor | None]:
         return self.rounded.attend(self.rounded.quantize(q, k, v, lengths, descales), lengths, out, need_lse)
@@ -42,7 +43,9 @@ class EightBit:
         lse: Tensor,
         dlse: Tensor | None,
         lengths: Lengths,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        terms: Terms | None = None,
+        need_dbias: bool = False,
+    ) -> Gradients:
         assert self.exact is not None
         problem = self.problem
         q, k, v, centre, shift = self.rounded.round_trip(q, k, v, lengths)
@@ -50,12 +53,12 @@ class EightBit:
             return self.exact.backward(dout, q, k, v, out, lse, dlse, lengths)
         blind = lse.isneginf()
         lse = lse.where(blind, lse - problem.scale * shift)
-        dq, dk, dv = self.exact.backward(dout, q, k, v, out, lse, dlse, lengths)
+        dq, dk, dv, _, delta = self.exact.backward(dout, q, k, v, out, lse, dlse, lengths)
         if dlse is not None:  # the shift is part of the LSE, and cancels in the output
             centres = Sequences.of_queries(problem, lengths).spread_heads(centre, problem.heads)
             dshift = (problem.scale * dlse).mT[..., None]
             dq += (dshift * centres.view(dq.shape)).masked_fill_(blind.mT[..., None], 0)
-        return dq, dk, dv
+        return Gradients(dq, dk, dv, None, delta)
 
 
 def own_share(

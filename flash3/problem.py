@@ -1,4 +1,13 @@
-"""What a call asks for, once its arguments are checked: the contract between the interface and a path."""
+"""What a call asks for, once its arguments are checked: the contract between the interface and a path.
+
+Within a sequence of Sq queries and Sk keys, query i lies at p = i + Sk - Sq. Its score for key j is
+
+    s = scale * q . k;    s = softcap * tanh(s / softcap);    s -= slope * |p - j|;    s += bias[i, j]
+
+and then the masks apply: the window, j // chunk == p // chunk (rounding down), a boolean attn_mask and the
+blocks. A bias of -inf hides its key. Any other is added in float32, so a row whose every bias is the dtype's
+minimum has equal weights. A sink joins the denominator and the LSE. Dropout comes last, and leaves the LSE.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -32,6 +41,28 @@ class Descales(NamedTuple):
     q: Tensor | None = None
     k: Tensor | None = None
     v: Tensor | None = None
+
+
+class Terms(NamedTuple):
+    """The tensors that shape the scores, on the inputs' device. A call with none has None in place of this.
+
+    Each axis of attn_mask and blocks is 1 or full, and has any stride. They are indexed by the positions
+    within a sequence, and never come with packed or 8-bit inputs.
+    """
+
+    alibi_slopes: Tensor | None = None  # float32 (heads,) or (batch, heads), with any strides
+    sinks: Tensor | None = None  # contiguous (heads,), in float32 or the output's dtype
+    attn_mask: Tensor | None = None  # (batch, heads, Sq, Sk): True keeps, or a bias in any float of 16+ bits
+    blocks: Tensor | None = None  # bool (batch, heads, ceil(Sq / block_size), ceil(Sk / block_size))
+    seed: Tensor | None = None  # contiguous int32 (2,); see kernels/dropout_format.py
+
+
+class Gradients(NamedTuple):
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dbias: Tensor | None  # contiguous, with attn_mask's shape and dtype; None unless needed
+    delta: Tensor  # rowsum(dout * out) - dlse, like the LSE. Rows that see no key may hold anything
 
 
 class RoundTrip(NamedTuple):
@@ -69,6 +100,13 @@ class Problem:
     deterministic: bool = False
     tiling: Tiling | None = None  # the user's override of the forward tiling
     recipe: Recipe | None = None  # None for inputs that are not quantised, or are in e4m3 already
+    softcap: float = 0.0  # positive, or 0 for none
+    chunk: int = 0  # at most max(rows_k, 1); 0 for none
+    dropout: float = 0.0  # in [0, 1). Terms has a seed if and only if this is not 0
+    alibi: bool = False
+    sinks: bool = False
+    mask_dtype: torch.dtype | None = None  # of attn_mask. Only the portable path gets float64
+    block_size: int = 0  # 64 or 128, or 0 without a block mask
 
     @property
     def is_8bit(self) -> bool:
@@ -93,14 +131,22 @@ class Path(Protocol):
     """One way to compute a Problem. Building it launches and compiles nothing.
 
     Tensors may have any strides and alignment, and any size may be zero. Results are contiguous. Rows
-    that belong to no sequence, lie past seqused or see no key get out 0, LSE -inf and gradient 0.
+    that belong to no sequence, lie past seqused or see no key get out 0, LSE -inf and gradient 0,
+    except that the LSE of a used row is never less than its sink, even if there are no keys at all.
     """
 
     def describe(self) -> str:
         """The tiling that would run, and why."""
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, out: Tensor | None, need_lse: bool
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        lengths: Lengths,
+        out: Tensor | None,
+        need_lse: bool,
+        terms: Terms | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Returns (out, lse), writing into `out` if it is given. The LSE is None unless needed."""
 
@@ -114,8 +160,10 @@ class Path(Protocol):
         lse: Tensor,
         dlse: Tensor | None,
         lengths: Lengths,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns (dq, dk, dv), with P recomputed from `lse`, which may cover more keys than k holds."""
+        terms: Terms | None = None,
+        need_dbias: bool = False,
+    ) -> Gradients:
+        """P is recomputed from `lse`, which may cover more keys than k holds, and has the sinks in it."""
 
 
 class EightBitPath(Protocol):
@@ -129,13 +177,18 @@ class EightBitPath(Protocol):
     ) -> tuple[Tensor, ...]:
         """Operands for `attend`, in a form that is the path's own, from wide or e4m3 inputs.
 
-        They do not depend on the scale or the window, and share no memory with wide inputs.
+        They do not depend on the scale or any mask, and share no memory with wide inputs.
         """
 
     def attend(
-        self, operands: tuple[Tensor, ...], lengths: Lengths, out: Tensor | None, need_lse: bool
+        self,
+        operands: tuple[Tensor, ...],
+        lengths: Lengths,
+        out: Tensor | None,
+        need_lse: bool,
+        terms: Terms | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """As `Path.forward`. The LSE is that of the uncentred scores."""
+        """As `Path.forward`. Softcap, the sinks and the LSE all take the uncentred scores."""
 
     def round_trip(self, q: Tensor, k: Tensor, v: Tensor, lengths: Lengths) -> RoundTrip:
         """Quantises by the problem's recipe, and undoes all but the rounding and the centring."""

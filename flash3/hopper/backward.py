@@ -12,7 +12,7 @@ from flash3.kernels.backward.kernel import Backward
 from flash3.kernels.backward.layout import Geometry
 from flash3.kernels.backward.workspace import GROUP
 from flash3.kernels.config import Sweep, Variant
-from flash3.problem import Lengths, Problem
+from flash3.problem import Gradients, Lengths, Problem
 
 BOOKEND_WARPS = 24  # an SM
 
@@ -52,7 +52,7 @@ class BackwardPass:
         lse: Tensor,
         dlse: Tensor | None,
         lengths: Lengths,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> Gradients:
         inputs = [walkable(x) for x in (q, k, v, out, dout)]
         dq = blank(q, q.shape)
         dk, dv = (blank(x, (*x.shape[:-2], x.shape[-2] * self.parts, x.shape[-1])) for x in (k, v))
@@ -64,7 +64,8 @@ class BackwardPass:
         strides = tuple(x.stride() for x in inputs)
         with cache.geometry(self.geometries, strides, lambda: self._geometry(tensors)) as geometry:
             launching(self.problem.device, self._launch, geometry, pointers)
-        return trimmed(dq, q), trimmed(self._summed(dk), k), trimmed(self._summed(dv), v)
+        dk, dv = self._summed(dk), self._summed(dv)
+        return Gradients(trimmed(dq, q), trimmed(dk, k), trimmed(dv, v), None, delta)
 
     def _launch(self, geometry: Any, pointers: tuple[int, ...], counter: int, stream: int) -> None:
         at = compiler.constant((*pointers, counter))

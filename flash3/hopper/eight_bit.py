@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from flash3.hopper.path import HopperPath, nothing_seen
-from flash3.problem import Descales, Lengths, RoundTrip
+from flash3.problem import Descales, Lengths, RoundTrip, Terms
 
 if TYPE_CHECKING:
     from flash3.hopper.quantiser import QuantiserPass
@@ -19,7 +19,12 @@ class HopperEightBit(HopperPath):
         return () if self.is_empty else self._quantiser.quantize(q, k, v, lengths, descales)
 
     def attend(
-        self, operands: tuple[Any, ...], lengths: Lengths, out: Tensor | None, need_lse: bool
+        self,
+        operands: tuple[Any, ...],
+        lengths: Lengths,
+        out: Tensor | None,
+        need_lse: bool,
+        terms: Terms | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         if self.is_empty:
             return nothing_seen(self.problem, out, need_lse)

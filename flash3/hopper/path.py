@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from flash3.hopper import plan, tiling
-from flash3.problem import Lengths, Problem
+from flash3.problem import Gradients, Lengths, Problem, Terms
 
 
 def nothing_seen(problem: Problem, out: Tensor | None, need_lse: bool) -> tuple[Tensor, Tensor | None]:
@@ -39,7 +39,14 @@ class HopperPath:
         )
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, out: Tensor | None, need_lse: bool
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        lengths: Lengths,
+        out: Tensor | None,
+        need_lse: bool,
+        terms: Terms | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         if self.is_empty:
             return nothing_seen(self.problem, out, need_lse)
@@ -55,9 +62,12 @@ class HopperPath:
         lse: Tensor,
         dlse: Tensor | None,
         lengths: Lengths,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        terms: Terms | None = None,
+        need_dbias: bool = False,
+    ) -> Gradients:
         if self.is_empty:
-            return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
+            dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
+            return Gradients(dq, dk, dv, None, torch.empty_like(lse))
         return self._backward(dout, q, k, v, out, lse, dlse, lengths)
 
     @cached_property
@@ -67,7 +77,7 @@ class HopperPath:
         return ForwardPass(self.problem, self.variant, self.tiling, self.card.multi_processor_count)
 
     @cached_property
-    def _backward(self) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+    def _backward(self) -> Callable[..., Gradients]:
         from flash3.hopper import cache
         from flash3.hopper.backward import BackwardPass, kernels_of
 

@@ -12,7 +12,7 @@ from flash3.portable.path import PortablePath
 from flash3.portable.rounding import centre_of, rotation, round_rows, round_weights
 from flash3.portable.sequences import Sequences, take
 from flash3.portable.tiles import attend
-from flash3.problem import Descales, Lengths, Problem, RoundTrip
+from flash3.problem import Descales, Lengths, Problem, RoundTrip, Terms
 
 
 class PortableEightBit:
@@ -42,7 +42,12 @@ class PortableEightBit:
         return (q, k, v) if shift is None else (q, k, v, shift)
 
     def attend(
-        self, operands: tuple[Tensor, ...], lengths: Lengths, out: Tensor | None, need_lse: bool
+        self,
+        operands: tuple[Tensor, ...],
+        lengths: Lengths,
+        out: Tensor | None,
+        need_lse: bool,
+        terms: Terms | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         q, k, v, *shift = operands
         if self.realigns:

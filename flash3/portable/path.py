@@ -9,7 +9,7 @@ from torch import Tensor
 from flash3.buffers import lse_dtype
 from flash3.portable.mask import Mask
 from flash3.portable.tiles import Block, attend, gradients
-from flash3.problem import Lengths, Problem
+from flash3.problem import Gradients, Lengths, Problem, Terms
 
 
 class PortablePath:
@@ -24,7 +24,14 @@ class PortablePath:
         return f"Tiles of {self.side} queries by {self.side} keys, all heads at once, in {self.dtype}"
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, out: Tensor | None, need_lse: bool
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        lengths: Lengths,
+        out: Tensor | None,
+        need_lse: bool,
+        terms: Terms | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         problem = self.problem
         result = q.new_empty(problem.out_shape, dtype=problem.out_dtype)
@@ -49,7 +56,9 @@ class PortablePath:
         lse: Tensor,
         dlse: Tensor | None,
         lengths: Lengths,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        terms: Terms | None = None,
+        need_dbias: bool = False,
+    ) -> Gradients:
         problem = self.problem
         dq, dk, dv = q.new_empty(q.shape), *(x.new_zeros(x.shape, dtype=self.dtype) for x in (k, v))
         dlse = torch.zeros_like(lse) if dlse is None else dlse
@@ -69,7 +78,9 @@ class PortablePath:
                     dk_rows[:, keys].add_(dk_part.transpose(1, 2))
                     dv_rows[:, keys].add_(dv_part.transpose(1, 2))
                 self._store(dq_rows, rows, dq_tile * problem.scale)
-        return dq, dk.to(problem.dtype), dv.to(problem.dtype)
+        return Gradients(
+            dq, dk.to(problem.dtype), dv.to(problem.dtype), None, lse.new_empty(problem.lse_shape)
+        )
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, rows: slice) -> tuple[Tensor, Tensor]:
         blocks = (self._block(k, v, *block) for block in mask.blocks(rows, self.side))
