@@ -31,37 +31,30 @@ class Options(NamedTuple):
     deterministic: bool
     tiling: Tiling | None
     precision: Precision = None
+    attention_chunk: int = 0
+    softcap: float = 0.0
+    dropout_p: float = 0.0
 
 
-class Extras(NamedTuple):
-    """A call's optional tensors other than lengths, as the caller gave them.
-
-    A call that has none carries None in place of this tuple, and so skips all that concerns them.
-    """
-
-    q_descale: Tensor | None = None
-    k_descale: Tensor | None = None
-    v_descale: Tensor | None = None
+def to_lengths(
+    k: object, cu_q: Tensor | None, cu_k: Tensor | None, used_q: Tensor | None, used_k: Tensor | None
+) -> Lengths:
+    if cu_k is None and getattr(k, "ndim", None) == 3:
+        cu_k = cu_q
+    return Lengths(cu_q, cu_k, used_q, used_k)
 
 
-def to_extras(q_descale: Tensor | None, k_descale: Tensor | None, v_descale: Tensor | None) -> Extras | None:
-    if q_descale is None and k_descale is None and v_descale is None:
-        return None
-    return Extras(q_descale, k_descale, v_descale)
-
-
-def to_problem(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Options, extras: Extras | None
-) -> Problem:
+def to_problem(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Options) -> Problem:
     _check_types(q, k, v)
     _check_layout("q", q, "cu_seqlens_q", lengths.cu_seqlens_q)
     _check_layout("k", k, "cu_seqlens_k", lengths.cu_seqlens_k)
     check_shapes(q.shape, k.shape, v.shape)
     check_options(options)
     problem = new_problem(q, v.shape, _batch(q, k, lengths), options)
-    for name, descale in zip(Extras._fields, extras or Extras(), strict=True):
-        if descale is not None:
-            check_descale(name, descale, q.dtype, problem)
+    if problem.dropout and problem.is_8bit:
+        raise ValueError(
+            f"dropout_p={problem.dropout} is not supported in 8 bits; pass 16-bit inputs, with precision=None"
+        )
     return problem
 
 
@@ -86,6 +79,9 @@ def new_problem(q: Tensor, v_shape: Sequence[int], batch: int, options: Options)
         deterministic=bool(options.deterministic),
         tiling=options.tiling,
         recipe=_recipe(options.precision, q.dtype),
+        softcap=_softcap(options.softcap),
+        chunk=_chunk(options.attention_chunk, rows_k),
+        dropout=_dropout(options.dropout_p),
     )
 
 
@@ -108,7 +104,7 @@ def check_tensor(name: str, x: object) -> None:
 
 
 def check_options(options: Options) -> None:
-    scale, causal, window, deterministic, tiling, _ = options
+    scale, causal, window, deterministic, tiling, _, chunk, softcap, dropout_p = options
     if scale is not None and not isinstance(scale, (float, Real)):
         raise TypeError(f"softmax_scale must be a number or None, got {type(scale).__name__}")
     check_flag("causal", causal)
@@ -120,6 +116,15 @@ def check_options(options: Options) -> None:
             raise TypeError(f"each side of window_size must be an int or None, got {window!r}")
     if tiling is not None and not isinstance(tiling, Tiling):
         raise TypeError(f"tiling must be a flash3.Tiling or None, got {type(tiling).__name__}")
+    if not isinstance(chunk, (int, Integral)):
+        raise TypeError(f"attention_chunk must be an int, or 0 for none, got {type(chunk).__name__}")
+    check_number("softcap", softcap)
+    check_number("dropout_p", dropout_p)
+
+
+def check_number(name: str, x: float) -> None:
+    if not isinstance(x, (float, Real)):
+        raise TypeError(f"{name} must be a number, or 0 for none, got {type(x).__name__}")
 
 
 def check_flag(name: str, flag: bool) -> None:
@@ -220,17 +225,22 @@ def _recipe(precision: Precision, dtype: torch.dtype) -> Recipe | None:
     return recipe
 
 
-def check_descale(name: str, x: Tensor, scaled: torch.dtype, problem: Problem) -> None:
-    check_tensor(name, x)
-    if scaled != E4M3:
-        raise ValueError(f"{name} applies only to {E4M3} inputs, got {scaled}; pass {name}=None")
-    if x.dtype != torch.float32:
-        raise TypeError(f"{name} must be torch.float32, got {x.dtype}")
-    wanted = problem.batch, problem.heads_kv
-    if x.ndim > 2 or any(
-        size not in (1, full) for size, full in zip(x.shape[::-1], wanted[::-1], strict=False)
-    ):
-        raise ValueError(f"{name} must broadcast to (batch, heads_kv) = {wanted}, got shape {tuple(x.shape)}")
+def _softcap(softcap: float) -> float:
+    if not 0 <= softcap < math.inf:
+        raise ValueError(f"softcap must be positive and finite, or 0 for none, got {softcap}")
+    return float(softcap)
+
+
+def _chunk(attention_chunk: int, rows_k: int) -> int:
+    if attention_chunk < 0:
+        raise ValueError(f"attention_chunk must be a number of keys, or 0 for none, got {attention_chunk}")
+    return min(int(attention_chunk), max(rows_k, 1))
+
+
+def _dropout(dropout_p: float) -> float:
+    if not 0 <= dropout_p < 1:
+        raise ValueError(f"dropout_p must be at least 0 and less than 1, got {dropout_p}")
+    return float(dropout_p)
 
 
 def _scale(softmax_scale: float | None, dim: int) -> float:

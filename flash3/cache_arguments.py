@@ -12,7 +12,6 @@ from torch import Tensor
 from flash3.arguments import (
     Options,
     agreed_batch,
-    check_descale,
     check_flag,
     check_float,
     check_integers,
@@ -26,6 +25,7 @@ from flash3.arguments import (
 )
 from flash3.buffers import check_device, check_like, check_unexpanded
 from flash3.cache_problem import CacheOperands, CacheProblem, Rotary
+from flash3.extras import Extras, with_extras
 from flash3.problem import E4M3, Problem
 
 ROTARY_STEP = 16  # columns
@@ -61,11 +61,9 @@ def to_cache_problem(operands: CacheOperands, options: CacheOptions) -> CachePro
     pages, page_size = operands.k_cache.shape[:2]
     entries, width = (pages, 1) if operands.page_table is None else _table_shape(operands.page_table)
     attention = _attention(operands, options.attention, _batch(operands, options, entries), width * page_size)
-    for name, scaled in (("q_descale", "q"), ("k_descale", "k_cache"), ("v_descale", "v_cache")):
-        if (descale := getattr(operands, name)) is not None:
-            check_descale(name, descale, getattr(operands, scaled).dtype, attention)
+    tree = _is_tree(operands.attn_mask, attention)
     return CacheProblem(
-        attention=attention,
+        attention=with_extras(attention, extras_of(operands), operands.k_cache.dtype, tree),
         dtype=operands.k_cache.dtype,
         pages=pages,
         page_size=page_size,
@@ -76,7 +74,13 @@ def to_cache_problem(operands: CacheOperands, options: CacheOptions) -> CachePro
         rotary=_rotary(operands, options),
         latent=operands.qv is not None,
         max_splits=int(options.num_splits),
+        tree=tree,
     )
+
+
+def extras_of(operands: CacheOperands) -> Extras:
+    x = operands
+    return Extras(x.q_descale, x.k_descale, x.v_descale, x.alibi_slopes, x.sinks, x.attn_mask)
 
 
 def check_cache_options(options: CacheOptions) -> None:
@@ -88,6 +92,8 @@ def check_cache_options(options: CacheOptions) -> None:
             f"precision={options.attention.precision!r} would quantise the whole cache on every call; "
             f"drop it, and keep the cache in {E4M3} instead"
         )
+    if options.attention.dropout_p:
+        raise ValueError(f"dropout_p={options.attention.dropout_p} is not supported with a cache; pass 0")
 
 
 def _check_rows(name: str, x: Tensor, cu_name: str, cu_seqlens: Tensor | None) -> None:
@@ -168,6 +174,19 @@ def _attention(operands: CacheOperands, options: Options, batch: int, capacity: 
     return new_problem(q, (batch, capacity, heads_kv, dim_v), batch, options)
 
 
+def _is_tree(mask: Tensor | None, attention: Problem) -> bool:
+    if mask is None or attention.packed_q:
+        return False
+    check_tensor("attn_mask", mask)
+    keys = mask.shape[-1] if mask.ndim else 1
+    if keys not in (1, attention.rows_k, attention.rows_q):
+        raise ValueError(
+            f"with a cache, attn_mask's last axis must cover the {attention.rows_k} slots, "
+            f"or a request's last Sq = {attention.rows_q} keys; got shape {tuple(mask.shape)}"
+        )
+    return keys not in (1, attention.rows_k)
+
+
 def _rotary(operands: CacheOperands, options: CacheOptions) -> Rotary | None:
     q, cos, sin = operands.q, operands.rotary_cos, operands.rotary_sin
     if cos is None and sin is None:
@@ -179,7 +198,8 @@ def _rotary(operands: CacheOperands, options: CacheOptions) -> Rotary | None:
         raise ValueError("rotary_cos and rotary_sin turn new keys, and there are none; pass k and v too")
     _check_cosines(cos, q)
     check_like("rotary_sin", sin, cos.shape, cos.dtype, q.device)
-    advances = bool(options.attention.causal) or any(map(is_bounded, options.attention.window_size))
+    mask = options.attention
+    advances = bool(mask.causal or mask.attention_chunk) or any(map(is_bounded, mask.window_size))
     return Rotary(2 * cos.shape[1], cos.shape[0], cos.dtype, bool(options.rotary_interleaved), advances)
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from flash3 import dispatch
-from flash3.arguments import Extras
-from flash3.cache_arguments import PER_REQUEST, CacheOptions, to_cache_problem
+from flash3.cache_arguments import PER_REQUEST, CacheOptions, extras_of, to_cache_problem
 from flash3.cache_problem import CacheOperands, CachePath, CacheProblem
+from flash3.extras import Extras, to_terms
 from flash3.hopper.serving_path import HopperCache
 from flash3.portable.cache_path import PortableCache
 
@@ -32,6 +32,12 @@ class CachePlan(NamedTuple):
             changes = self.conversions.items()
             operands = operands._replace(
                 **{field: convert(getattr(operands, field), attention.device) for field, convert in changes}
+            )
+        if attention.alibi or attention.sinks or attention.mask_dtype:
+            terms = to_terms(extras_of(operands), attention)
+            assert terms is not None
+            operands = operands._replace(
+                alibi_slopes=terms.alibi_slopes, sinks=terms.sinks, attn_mask=terms.attn_mask
             )
         seqlens = operands.seqlens
         if isinstance(seqlens, Tensor) or (type(seqlens) is int and 0 <= seqlens <= attention.rows_k):
@@ -89,12 +95,12 @@ def _conversions(operands: CacheOperands) -> dict[str, Conversion]:
 
 def _signature(operands: CacheOperands, options: CacheOptions) -> tuple[object, ...]:
     """Everything that a plan depends on. Of lengths given as an int, that is only the type."""
-    (scale, causal, (left, right), deterministic, tiling, precision), splits, interleaved, varlen = options
+    (scale, causal, (left, right), *others), splits, interleaved, varlen = options
     tensors = [
         x if x is None else (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else type(x)
         for x in operands
     ]
     return (
-        scale, causal, left, right, deterministic, tiling, precision, splits, interleaved, varlen,
+        scale, causal, left, right, *others, splits, interleaved, varlen,
         torch.are_deterministic_algorithms_enabled(), *tensors,
     )  # fmt: skip

@@ -10,7 +10,9 @@ from flash3 import cache_dispatch, cache_ops
 from flash3.arguments import Options, Window, autocast
 from flash3.cache_arguments import CacheOptions
 from flash3.cache_problem import CacheOperands
+from flash3.extras import Extras
 from flash3.kernels.config import Tiling
+from flash3.problem import Lengths
 
 
 def flash_attn_with_kvcache(
@@ -34,6 +36,11 @@ def flash_attn_with_kvcache(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    attn_mask: Tensor | None = None,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
@@ -59,9 +66,11 @@ def flash_attn_with_kvcache(
         cu_seqlens_q, cu_seqlens_k_new: (batch + 1,). The second applies only if there are new keys.
         max_seqlen_q: A hint that other libraries need. It is never read.
         rotary_cos, rotary_sin: (slots, rotary_dim / 2). They turn each new key by its slot, and query t by
-            cache_seqlens + t if the call is causal or has a window, or else by cache_seqlens.
+            cache_seqlens + t if the call is causal or has a window or chunks, or else by cache_seqlens.
         rotary_interleaved: Pairs columns 0 and 1, rather than 0 and rotary_dim / 2.
         qv: Shaped as the output is. Adds qv v^T to the scores, whose scale defaults to (dim + dim_v) ** -0.5.
+        attn_mask: Broadcastable to (batch, heads, Sq, capacity), by slot. Or a tree mask, whose last axis has
+            Sq entries, for each request's last Sq keys: all earlier ones are then visible.
         q_descale, k_descale, v_descale: What float8_e4m3fn queries and caches are multiplied by.
         deterministic: Makes a request's bits independent of the rest of the batch.
         num_splits: The most parts that a request's keys may be split into. 0 sets no bound.
@@ -73,9 +82,11 @@ def flash_attn_with_kvcache(
     operands = CacheOperands(
         q, k_cache, v_cache, cast(Tensor, cache_seqlens), page_table, cache_batch_idx, cache_leftpad,
         cu_seqlens_q, None, k, v, None if k is None else cu_seqlens_k_new, rotary_cos, rotary_sin, qv,
-        q_descale, k_descale, v_descale,
+        q_descale, k_descale, v_descale, alibi_slopes, sinks, attn_mask,
     )  # fmt: skip
-    options = Options(softmax_scale, causal, window_size, deterministic, tiling)
+    options = Options(
+        softmax_scale, causal, window_size, deterministic, tiling, None, attention_chunk, softcap
+    )
     return attend_to_cache(operands, CacheOptions(options, num_splits, rotary_interleaved), out, return_lse)
 
 
@@ -93,6 +104,23 @@ def attend_to_cache(
     else:
         results = cache_dispatch.attend(operands, options, out, return_lse)
     return results if return_lse else results[0]
+
+
+def varlen_operands(
+    q: Any, k: Any, v: Any, lengths: Lengths, page_table: Tensor | None, extras: Extras | None
+) -> CacheOperands:
+    """Of a call that is spelled as `flash_attn_varlen_func` spells it."""
+    cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k = lengths
+    if cu_seqlens_k is not None:
+        raise ValueError("a cache is not packed, so it takes no cu_seqlens_k; pass its lengths as seqused_k")
+    x = Extras() if extras is None else extras
+    if x.blocks is not None:
+        raise ValueError("block_mask is not supported with a cache; pass attn_mask, or k and v themselves")
+    return CacheOperands(
+        q, k, v, cast(Tensor, seqused_k), page_table, cu_seqlens_q=cu_seqlens_q, seqused_q=seqused_q,
+        q_descale=x.q_descale, k_descale=x.k_descale, v_descale=x.v_descale,
+        alibi_slopes=x.alibi_slopes, sinks=x.sinks, attn_mask=x.attn_mask,
+    )  # fmt: skip
 
 
 def autocast_operands(operands: CacheOperands) -> CacheOperands:

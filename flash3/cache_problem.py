@@ -31,7 +31,7 @@ class Rotary(NamedTuple):
     rows: int  # of the tables
     dtype: torch.dtype  # of the tables
     interleaved: bool
-    advances: bool  # the call is causal or has a window
+    advances: bool  # the call is causal, or has a window or chunks
 
 
 @dataclass(frozen=True)

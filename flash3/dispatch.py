@@ -8,14 +8,16 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from flash3.arguments import Extras, Options, to_problem
+from flash3.arguments import Options, to_problem
 from flash3.buffers import check_like, check_writable
 from flash3.eight_bit import EightBit
+from flash3.extras import Extras, to_descales, to_terms, with_extras
 from flash3.hopper.eight_bit import HopperEightBit
 from flash3.hopper.path import HopperPath
 from flash3.portable.eight_bit import PortableEightBit
 from flash3.portable.path import PortablePath
-from flash3.problem import E4M3, Descales, EightBitPath, Lengths, Path, Problem
+from flash3.problem import E4M3, EightBitPath, Lengths, Path, Problem
+from flash3.sinks import sink_gradient
 
 DENSE = Lengths()
 MAX_PLANS = 4096
@@ -57,8 +59,10 @@ def forward(
         lengths = found.ready(lengths)
     if extras is None:
         return path.forward(q, k, v, lengths, out, need_lse)
-    assert isinstance(path, EightBit)
-    return path.forward(q, k, v, lengths, out, need_lse, None, _descales(extras, problem))
+    terms = to_terms(extras, problem)
+    if isinstance(path, EightBit):
+        return path.forward(q, k, v, lengths, out, need_lse, terms, to_descales(extras, problem))
+    return path.forward(q, k, v, lengths, out, need_lse, terms)
 
 
 def backward(
@@ -71,11 +75,22 @@ def backward(
     dlse: Tensor | None,
     lengths: Lengths,
     options: Options,
-) -> tuple[Tensor, Tensor, Tensor]:
+    extras: Extras | None = None,
+    need_dbias: bool = False,
+    need_dsinks: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    """(dq, dk, dv, dbias, dsinks), each like the tensor that the caller gave."""
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
-    found = plan(q, k, v, lengths, options)
-    return found.path.backward(dout, q, k, v, out, lse, dlse, found.ready(lengths))[:3]
+    found = plan(q, k, v, lengths, options, extras)
+    rest = found.ready(lengths), to_terms(extras, found.problem), need_dbias
+    dq, dk, dv, dbias, delta = found.path.backward(dout, q, k, v, out, lse, dlse, *rest)
+    if extras is None:
+        return dq, dk, dv, None, None
+    bias, sinks = extras.attn_mask, extras.sinks
+    dbias = None if dbias is None or bias is None else dbias.view(bias.shape)
+    dsinks = sink_gradient(sinks, lse, delta, dlse) if need_dsinks and sinks is not None else None
+    return dq, dk, dv, dbias, dsinks
 
 
 def claim(out: Tensor, problem: Problem, inputs: Mapping[str, Tensor]) -> None:
@@ -92,7 +107,9 @@ def plan(
         return _plans[_signature(q, k, v, lengths, options, extras)]
     except (KeyError, AttributeError, TypeError, ValueError):
         pass  # a new signature, or arguments too malformed to have one: the checks tell which
-    problem = to_problem(q, k, v, lengths, options, extras)
+    problem = to_problem(q, k, v, lengths, options)
+    if extras is not None:
+        problem = with_extras(problem, extras, k.dtype)
     path = _choose_path(problem)
     ready = all(x is None or is_int32(x, problem.device) for x in lengths)
     return remember(_plans, _signature(q, k, v, lengths, options, extras), Plan(problem, path, not ready))
@@ -153,25 +170,14 @@ def _signature(
     q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, options: Options, extras: Extras | None
 ) -> tuple[object, ...]:
     """Everything that a plan depends on."""
-    scale, causal, (left, right), deterministic, tiling, precision = options
+    scale, causal, (left, right), deterministic, tiling, precision, chunk, softcap, dropout_p = options
     signature: tuple[object, ...] = (
         q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device, k.device, v.device,
-        scale, causal, left, right, deterministic, tiling, precision,
+        scale, causal, left, right, deterministic, tiling, precision, chunk, softcap, dropout_p,
     )  # fmt: skip
     if lengths is not DENSE:
         for x in lengths:
             signature += (None,) if x is None else (x.shape, x.dtype, x.device, x.is_contiguous())
     if extras is not None:
-        signature += (tuple(None if x is None else (x.shape, x.dtype, x.layout) for x in extras),)
+        signature += (extras.signature,)
     return signature
-
-
-def _descales(extras: Extras, problem: Problem) -> Descales:
-    shape = problem.batch, problem.heads_kv
-
-    def ready(x: Tensor | None) -> Tensor | None:
-        if x is None or (x.shape == shape and x.device == problem.device and x.is_contiguous()):
-            return x
-        return x.to(problem.device).expand(shape).contiguous()
-
-    return Descales(ready(extras.q_descale), ready(extras.k_descale), ready(extras.v_descale))

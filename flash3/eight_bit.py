@@ -1,7 +1,8 @@
 """Training through 8-bit attention, on either path.
 
 The gradient is straight-through: that of exact attention at the values that the forward pass saw, so
-the P that the backward pass recomputes matches the forward pass's LSE.
+the P that the backward pass recomputes matches the forward pass's LSE. Softcap over centred keys is
+the exception: no 16-bit q and k give its scores, so its gradient is that of exact attention at the inputs.
 """
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from flash3.portable.sequences import Sequences
 from flash3.problem import Descales, EightBitPath, Gradients, Lengths, Path, Problem, Terms
+from flash3.sinks import sink_gradient_by_row
 
 
 class EightBit:
@@ -31,7 +33,8 @@ class EightBit:
         terms: Terms | None = None,
         descales: Descales = Descales(),  # noqa: B008
     ) -> tuple[Tensor, Tensor | None]:
-        return self.rounded.attend(self.rounded.quantize(q, k, v, lengths, descales), lengths, out, need_lse)
+        operands = self.rounded.quantize(q, k, v, lengths, descales)
+        return self.rounded.attend(operands, lengths, out, need_lse, terms)
 
     def backward(
         self,
@@ -46,19 +49,32 @@ class EightBit:
         terms: Terms | None = None,
         need_dbias: bool = False,
     ) -> Gradients:
-        assert self.exact is not None
-        problem = self.problem
+        problem, exact = self.problem, self.exact
+        assert exact is not None
+        assert problem.recipe is not None
+        if problem.softcap and problem.recipe.centre:
+            out, exact_lse = exact.forward(q, k, v, lengths, None, True, terms)
+            assert exact_lse is not None
+            return exact.backward(dout, q, k, v, out, exact_lse, dlse, lengths, terms)
         q, k, v, centre, shift = self.rounded.round_trip(q, k, v, lengths)
         if centre is None or shift is None:
-            return self.exact.backward(dout, q, k, v, out, lse, dlse, lengths)
+            return exact.backward(dout, q, k, v, out, lse, dlse, lengths, terms)
         blind = lse.isneginf()
-        lse = lse.where(blind, lse - problem.scale * shift)
-        dq, dk, dv, _, delta = self.exact.backward(dout, q, k, v, out, lse, dlse, lengths)
-        if dlse is not None:  # the shift is part of the LSE, and cancels in the output
+        centred_lse = lse.where(blind, lse - problem.scale * shift)
+        gradients = exact.backward(dout, q, k, v, out, centred_lse, dlse, lengths, terms)
+        if (dshift := _shift_gradient(lse, dlse, gradients.delta, terms)) is not None:
             centres = Sequences.of_queries(problem, lengths).spread_heads(centre, problem.heads)
-            dshift = (problem.scale * dlse).mT[..., None]
-            dq += (dshift * centres.view(dq.shape)).masked_fill_(blind.mT[..., None], 0)
-        return Gradients(dq, dk, dv, None, delta)
+            dq = (problem.scale * dshift).mT[..., None] * centres.view(q.shape)
+            gradients.dq.add_(dq.masked_fill_(blind.mT[..., None], 0))
+        return gradients
+
+
+def _shift_gradient(lse: Tensor, dlse: Tensor | None, delta: Tensor, terms: Terms | None) -> Tensor | None:
+    """Raising all of a row's scores and its sink alike raises the LSE, and leaves the output as it is."""
+    if terms is None or terms.sinks is None:
+        return dlse
+    dsinks = sink_gradient_by_row(terms.sinks, lse, delta, dlse)
+    return -dsinks if dlse is None else dlse - dsinks
 
 
 def own_share(

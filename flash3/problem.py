@@ -47,7 +47,7 @@ class Terms(NamedTuple):
     """The tensors that shape the scores, on the inputs' device. A call with none has None in place of this.
 
     Each axis of attn_mask and blocks is 1 or full, and has any stride. They are indexed by the positions
-    within a sequence, and never come with packed or 8-bit inputs.
+    within a sequence, and never come with packed batches or 8-bit queries.
     """
 
     alibi_slopes: Tensor | None = None  # float32 (heads,) or (batch, heads), with any strides

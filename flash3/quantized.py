@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from flash3 import dispatch
-from flash3.arguments import Extras, Options
+from flash3.arguments import Options
 from flash3.eight_bit import EightBit
+from flash3.extras import Extras, to_terms
 from flash3.problem import Descales, Lengths, Problem
 from flash3.recipe import Precision, Recipe, to_recipe
 
@@ -36,6 +37,9 @@ class Quantized:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+
+Operand = Tensor | Quantized
 
 
 def any_quantized(q: object, k: object, v: object) -> bool:
@@ -75,7 +79,8 @@ def attend(
     assert isinstance(found.path, EightBit)
     if out is not None:
         dispatch.claim(out, found.problem, {})
-    return found.path.rounded.attend(q._source.operands, found.ready(lengths), out, need_lse)
+    terms = to_terms(extras, found.problem)
+    return found.path.rounded.attend(q._source.operands, found.ready(lengths), out, need_lse, terms)
 
 
 def plan(q: Any, k: Any, v: Any, lengths: Lengths, options: Options, extras: Extras | None) -> dispatch.Plan:

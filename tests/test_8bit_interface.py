@@ -5,7 +5,8 @@ import torch
 
 import flash3
 from flash3 import Recipe, ops
-from flash3.arguments import Options, to_extras
+from flash3.arguments import Options
+from flash3.extras import to_extras
 from flash3.problem import E4M3, Lengths
 from tests.cases import (
     DEVICE,

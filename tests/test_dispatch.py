@@ -5,6 +5,7 @@ import torch
 
 import flash3
 from flash3 import dispatch
+from flash3.problem import Gradients
 from tests.cases import HOPPER, PoisonedMemory, attend, dense, int32, packed, ragged
 
 
@@ -22,9 +23,9 @@ class Recorder:
         self.need_lse.append(need_lse)
         return q.clone(), q.new_zeros(self.problems[-1].lse_shape) if need_lse else None
 
-    def backward(self, dout, q, k, v, out, lse, dlse, lengths):
+    def backward(self, dout, q, k, v, out, lse, dlse, lengths, terms, need_dbias):
         self.dlse.append(dlse)
-        return q, k, v
+        return Gradients(q, k, v, None, lse)
 
 
 @pytest.fixture

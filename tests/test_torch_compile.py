@@ -59,7 +59,8 @@ def test_opcheck(grad, layout):
     reports = [torch.library.opcheck(ops.forward_op, (*inputs, *flat))]
     if grad:
         results = ops.forward_op(*case.qkv, *flat)
-        reports.append(torch.library.opcheck(ops.backward_op, (case.dout, *case.qkv, *results, None, *flat)))
+        arguments = case.dout, *case.qkv, *results, None, *flat, False, False
+        reports.append(torch.library.opcheck(ops.backward_op, arguments))
     assert {verdict for report in reports for verdict in report.values()} == {"SUCCESS"}
 
 

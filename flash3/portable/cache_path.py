@@ -13,12 +13,13 @@ from torch import Tensor
 
 from flash3.buffers import lse_dtype
 from flash3.cache_problem import CacheOperands, CacheProblem
-from flash3.portable.mask import RangeMask, keys_seen
+from flash3.portable.mask import Places, RangeMask, keys_seen
 from flash3.portable.pages import Requests
 from flash3.portable.path import refuse_tiling, step_limits
 from flash3.portable.rotary import rotate
+from flash3.portable.scores import shaped_blocks
 from flash3.portable.sequences import Sequences
-from flash3.portable.tiles import Block, attend
+from flash3.portable.tiles import Block, attend, with_sinks
 from flash3.problem import E4M3
 
 MAX_ROWS = 128  # of a tile
@@ -89,15 +90,19 @@ class PortableCache:
         attention, queries = self.attention, requests.queries
         q = self._scaled_queries(operands, requests)
         by_kv_head = (len(q) + 1, *q.shape[1:3])  # row -1 takes what belongs to no query
-        out = q.new_zeros((*by_kv_head, attention.dim_v), dtype=attention.out_dtype)
+        out = q.new_zeros((*by_kv_head, attention.dim_v))
         lse = q.new_full((*by_kv_head, 1), -math.inf)
         for tiles in self._steps(queries):
             q_tiles = q[tiles.row].transpose(1, 2).flatten(2, 3)
             results = attend(q_tiles, self._blocks(operands, requests, tiles), attention.dim_v)
             for target, x in zip((out, lse), results, strict=True):
-                target[tiles.row] = torch.unflatten(x, 2, (self.rows, -1)).transpose(1, 2).to(target.dtype)
+                target[tiles.row] = torch.unflatten(x, 2, (self.rows, -1)).transpose(1, 2)
+        out, lse = out[:-1], lse[:-1]
+        if operands.sinks is not None:
+            sinks = operands.sinks.to(self.dtype).where(queries.is_used[:, None], -math.inf)
+            out, lse = with_sinks(out, lse, sinks.view(lse.shape))
         faulty = (queries.is_used & queries.spread(requests.faulty))[:, None, None, None]
-        return out[:-1].masked_fill(faulty, math.nan), lse[:-1].masked_fill(faulty, math.nan)
+        return out.masked_fill(faulty, math.nan).to(attention.out_dtype), lse.masked_fill(faulty, math.nan)
 
     def _scaled_queries(self, operands: CacheOperands, requests: Requests) -> Tensor:
         """(rows, heads_kv, group, dim), with qv's columns after q's."""
@@ -128,20 +133,25 @@ class PortableCache:
             (operands.k_cache, self._descale(operands.k_descale)[tiles.request, :, None]),
             (operands.v_cache, self._descale(operands.v_descale)[tiles.request, :, None]),
         )
-        for keys, hidden in self._mask(requests, tiles).blocks(slice(None), self.keys):
+        places = self._places(requests, tiles)
+        blocks = self._mask(places).blocks(slice(None), self.keys)
+        for keys, pairs in shaped_blocks(blocks, self.attention, operands.terms, places, self.problem.tree):
             slot = torch.arange(keys.start, keys.stop, device=self.attention.device)
             k, v = (
                 requests.read(cache, tiles.request, slot).to(self.dtype).mul_(descale).transpose(1, 2)
                 for cache, descale in caches
             )
-            yield Block(torch.cat((k, v), -1) if self.problem.latent else k, v, hidden)
+            yield Block(torch.cat((k, v), -1) if self.problem.latent else k, v, pairs)
 
-    def _mask(self, requests: Requests, tiles: Tiles) -> RangeMask:
-        """Skipping hidden keys moves the edges of blocks, so a deterministic call takes every block whole."""
-        attention = self.attention
+    def _places(self, requests: Requests, tiles: Tiles) -> Places:
         keys = requests.keys.masked_fill(requests.faulty, 0)
         sizes = (x[tiles.request] for x in (requests.queries.used, requests.first, keys))
-        ranges = keys_seen(attention, tiles.position, *sizes)
+        return Places.of(tiles.request, tiles.position, *sizes)
+
+    def _mask(self, places: Places) -> RangeMask:
+        """Skipping hidden keys moves the edges of blocks, so a deterministic call takes every block whole."""
+        attention = self.attention
+        ranges = keys_seen(attention, places)
         skips = attention.device.type == "cpu" and not attention.deterministic
         total_keys = attention.rows_k + -attention.rows_k % self.keys * attention.deterministic
         return RangeMask(ranges, ranges if skips else None, attention.heads // attention.heads_kv, total_keys)

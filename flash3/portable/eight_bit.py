@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from flash3.kernels.quant.format import KEY_BLOCK
-from flash3.portable.mask import Mask
-from flash3.portable.path import PortablePath
+from flash3.portable.path import Keys, PortablePath
 from flash3.portable.rounding import centre_of, rotation, round_rows, round_weights
 from flash3.portable.sequences import Sequences, take
 from flash3.portable.tiles import attend
@@ -16,7 +15,7 @@ from flash3.problem import Descales, Lengths, Problem, RoundTrip, Terms
 
 
 class PortableEightBit:
-    """Its operands are q, k and v, dequantised to float32, and then the shift if K is centred."""
+    """Its operands are q, k and v, dequantised to float32. One more column adds back what centring took."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -39,7 +38,9 @@ class PortableEightBit:
             queries, keys = self._sequences(lengths)
             return tuple(map(_descale, (q, k, v), descales, (queries, keys, keys)))
         q, k, v, _, shift = self._round(q, k, v, lengths, rotate_back=False)
-        return (q, k, v) if shift is None else (q, k, v, shift)
+        if shift is None:
+            return q, k, v
+        return torch.cat((q, shift.mT[..., None]), -1), torch.nn.functional.pad(k, (0, 1), value=1), v
 
     def attend(
         self,
@@ -49,13 +50,10 @@ class PortableEightBit:
         need_lse: bool,
         terms: Terms | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        q, k, v, *shift = operands
+        q, k, v = operands
         if self.realigns:
             k, v, lengths = self._start_on_blocks(k, v, lengths)
-        out, lse = self.attention.forward(q, k, v, lengths, out, need_lse)
-        if shift and lse is not None:
-            lse = lse.where(lse.isneginf(), lse + self.problem.scale * shift[0])
-        return out, lse
+        return self.attention.forward(q, k, v, lengths, out, need_lse, terms)
 
     def round_trip(self, q: Tensor, k: Tensor, v: Tensor, lengths: Lengths) -> RoundTrip:
         q, k, v, centre, shift = self._round(q, k, v, lengths, rotate_back=True)
@@ -106,8 +104,8 @@ class PortableEightBit:
 class _RoundedWeights(PortablePath):
     """The forward pass with P rounded to e4m3, over keys whose sequences start on a block."""
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, rows: slice) -> tuple[Tensor, Tensor]:
-        blocks = (self._block(k, v, *block) for block in mask.blocks(rows, KEY_BLOCK, align=KEY_BLOCK))
+    def _attend(self, q: Tensor, keys: Keys, rows: slice) -> tuple[Tensor, Tensor]:
+        blocks = (block for _, block in self._blocks(keys, rows, KEY_BLOCK, align=KEY_BLOCK))
         return attend(q, blocks, self.problem.dim_v, round_weights)
 
 

@@ -1,4 +1,4 @@
-"""Which keys each query sees. Lengths, causality and windows all come down to one range of keys a row."""
+"""Which keys each query sees. Lengths, causality, windows and chunks come down to one range of keys a row."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,6 +18,24 @@ class KeyRanges(NamedTuple):
 
     start: Tensor
     stop: Tensor
+
+
+class Places(NamedTuple):
+    """Where rows lie in their sequences. Each field broadcasts to (entries, rows), as in KeyRanges."""
+
+    sequence: Tensor
+    row: Tensor  # from the sequence's first
+    diagonal: Tensor  # the key at the row's own position, from the sequence's first
+    first_key: Tensor
+    keys: Tensor
+    is_used: Tensor
+
+    @classmethod
+    def of(cls, sequence: Tensor, row: Tensor, used_q: Tensor, first_k: Tensor, used_k: Tensor) -> "Places":
+        return cls(sequence, row, row + used_k - used_q, first_k, used_k, (row >= 0) & (row < used_q))
+
+    def tile(self, rows: slice) -> "Places":
+        return Places(*(x if x.shape[1] == 1 else x[:, rows] for x in self))
 
 
 class RangeMask:
@@ -54,37 +72,40 @@ class RangeMask:
 
 class Mask(RangeMask):
     def __init__(self, problem: Problem, lengths: Lengths, total_keys: int) -> None:
-        ranges, on_host = _key_ranges(problem, lengths, problem.device), None
+        self.places = _places(problem, lengths, problem.device)
+        ranges, on_host = keys_seen(problem, self.places), None
         if problem.device.type == "cpu":
             on_host = ranges
         elif all(x is None for x in lengths):
-            on_host = _key_ranges(problem, lengths, torch.device("cpu"))
+            on_host = keys_seen(problem, _places(problem, lengths, torch.device("cpu")))
         super().__init__(ranges, on_host, problem.heads // problem.heads_kv, total_keys)
 
 
-def keys_seen(problem: Problem, row: Tensor, used_q: Tensor, first_k: Tensor, used_k: Tensor) -> KeyRanges:
-    """Of rows that are counted from the start of their sequence."""
-    left, right = problem.window
-    diagonal = row + used_k - used_q
-    start = first_k.expand_as(diagonal) if left is None else first_k + (diagonal - left).clamp(min=0)
-    stop = first_k + (used_k if right is None else used_k.minimum(diagonal + right + 1))
-    return KeyRanges(start, stop.where((row >= 0) & (row < used_q), 0))
+def keys_seen(problem: Problem, places: Places) -> KeyRanges:
+    (left, right), chunk, diagonal = problem.window, problem.chunk, places.diagonal
+    start = torch.zeros_like(diagonal) if left is None else (diagonal - left).clamp(min=0)
+    stop = places.keys if right is None else places.keys.minimum(diagonal + right + 1)
+    if chunk:
+        edge = diagonal // chunk * chunk
+        start, stop = start.maximum(edge), stop.minimum(edge + chunk)
+    return KeyRanges(places.first_key + start, (places.first_key + stop).where(places.is_used, 0))
 
 
-def _key_ranges(problem: Problem, lengths: Lengths, device: torch.device) -> KeyRanges:
+def _places(problem: Problem, lengths: Lengths, device: torch.device) -> Places:
+    row = torch.arange(problem.rows_q, device=device)[None]
     if problem.batch == 0:
-        nothing = torch.zeros(1, problem.rows_q, dtype=torch.int64, device=device)
-        return KeyRanges(nothing, nothing)
+        nothing = row.new_zeros((1, 1))
+        return Places.of(nothing, row, nothing, nothing, nothing)
     flat = problem.packed_q or problem.packed_k
-    sequences = torch.arange(problem.batch if any(x is not None for x in lengths) else 1, device=device)
+    sequences = torch.arange(problem.batch, device=device)
     first_q, used_q = spans(sequences * flat, problem.rows_q, lengths.cu_seqlens_q, lengths.seqused_q)
     first_k, used_k = spans(sequences * flat, problem.rows_k, lengths.cu_seqlens_k, lengths.seqused_k)
 
-    row = torch.arange(problem.rows_q, device=device)[None]
+    owner = sequences[:, None]
     if problem.packed_q:
         owner = (torch.searchsorted(first_q, row, right=True) - 1).clamp(min=0)
         row = row - first_q[owner]
-    else:
-        owner = sequences[:, None].expand(-1, problem.rows_q)
-    start, stop = keys_seen(problem, row, used_q[owner], first_k[owner], used_k[owner])
-    return KeyRanges(start.reshape(1, -1), stop.reshape(1, -1)) if flat else KeyRanges(start, stop)
+    elif flat:
+        owner, row = (x.reshape(1, -1) for x in torch.broadcast_tensors(owner, row))
+    like = owner if any(x is not None for x in lengths) else owner[:1]  # dense sequences are all alike
+    return Places.of(owner, row, used_q[like], first_k[like], used_k[like])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flash3.cache_problem import CacheOperands, CacheProblem
-from flash3.portable.mask import keys_seen
+from flash3.portable.mask import Places, keys_seen
 from flash3.portable.sequences import Sequences, take
 from flash3.problem import E4M3, Lengths
 
@@ -31,7 +31,7 @@ class Requests:
         self.keys = (end - self.first).clamp(min=0)
 
         # Between them, the queries see every key from the first query's first.
-        start = keys_seen(attention, zero, self.queries.used, self.first, self.keys).start
+        start = keys_seen(attention, Places.of(zero, zero, self.queries.used, self.first, self.keys)).start
         needed = self._pages_of(start, end.where(self.queries.used > 0, 0))
         self.faulty = (end > self.room) | (needed & (self.table == MISSING)).any(1)
         self.readable = self.table.where(needed, MISSING).clamp(min=0)

@@ -2,14 +2,27 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from flash3.buffers import lse_dtype
 from flash3.portable.mask import Mask
-from flash3.portable.tiles import Block, attend, gradients
+from flash3.portable.scores import BiasGradient, shaped_blocks
+from flash3.portable.tiles import Block, attend, gradients, total_weight, with_sinks
 from flash3.problem import Gradients, Lengths, Problem, Terms
+
+COARSE_LSE = 2**-10  # the spacing of an LSE's values from which the weights that it gives are summed anew
+
+
+class Keys(NamedTuple):
+    """What every tile of queries walks."""
+
+    k: Tensor
+    v: Tensor
+    mask: Mask
+    terms: Terms | None
 
 
 class PortablePath:
@@ -36,11 +49,15 @@ class PortablePath:
         problem = self.problem
         result = q.new_empty(problem.out_shape, dtype=problem.out_dtype)
         lse = q.new_empty((*problem.out_shape[:-1], 1), dtype=self.dtype)
-        q, k, v, out_rows, lse_rows = map(self._batched, (q, k, v, result, lse))
-        mask = Mask(problem, lengths, k.shape[1])
+        q, out_rows, lse_rows = map(self._batched, (q, result, lse))
+        keys = self._keys(k, v, lengths, terms)
         with torch.autocast(problem.device.type, enabled=False):
             for rows in self._tiles(q):
-                out_tile, lse_tile = self._attend(self._load(q, rows) * problem.scale, k, v, mask, rows)
+                out_tile, lse_tile = self._attend(self._load(q, rows) * problem.scale, keys, rows)
+                if terms is not None and terms.sinks is not None:
+                    out_tile, lse_tile = with_sinks(
+                        out_tile, lse_tile, self._sinks(terms.sinks, keys.mask, rows)
+                    )
                 self._store(out_rows, rows, out_tile)
                 self._store(lse_rows, rows, lse_tile)
         result = result if out is None else out.copy_(result)
@@ -59,32 +76,65 @@ class PortablePath:
         terms: Terms | None = None,
         need_dbias: bool = False,
     ) -> Gradients:
-        problem = self.problem
+        problem, keys = self.problem, self._keys(k, v, lengths, terms)
         dq, dk, dv = q.new_empty(q.shape), *(x.new_zeros(x.shape, dtype=self.dtype) for x in (k, v))
-        dlse = torch.zeros_like(lse) if dlse is None else dlse
-        lse, dlse = lse.mT[..., None], dlse.mT[..., None]
-        q, k, v, dout, out, lse, dlse = map(self._batched, (q, k, v, dout, out, lse, dlse))
+        bias = terms.attn_mask if terms is not None and need_dbias else None
+        dbias = None if bias is None else BiasGradient(problem, bias)
+        delta = _copy(dout, self.dtype).mul_(out).sum(-1).mT
+        delta = delta if dlse is None else delta - dlse
+        inputs = [self._batched(x) for x in (q, dout, lse.mT[..., None], delta.mT[..., None])]
         dq_rows, dk_rows, dv_rows = map(self._batched, (dq, dk, dv))
-        mask = Mask(problem, lengths, k.shape[1])
         with torch.autocast(problem.device.type, enabled=False):
-            for rows in self._tiles(q):
-                q_tile, dout_tile = self._load(q, rows) * problem.scale, self._load(dout, rows)
-                delta = (dout_tile * self._load(out, rows)).sum(-1, keepdim=True) - self._load(dlse, rows)
-                tile = q_tile, dout_tile, self._load(lse, rows), delta
-                dq_tile = torch.zeros_like(q_tile)
-                for keys, hidden in mask.blocks(rows, self.side):
-                    dq_part, dk_part, dv_part = gradients(*tile, self._block(k, v, keys, hidden))
-                    dq_tile += dq_part
-                    dk_rows[:, keys].add_(dk_part.transpose(1, 2))
-                    dv_rows[:, keys].add_(dv_part.transpose(1, 2))
+            for rows in self._tiles(dq_rows):
+                tile = self._backward_tile(inputs, keys, rows)
+                dq_tile = torch.zeros_like(tile[0])
+                for columns, block in self._blocks(keys, rows, self.side):
+                    part = gradients(*tile, block)
+                    dq_tile += part.dq
+                    dk_rows[:, columns].add_(part.dk.transpose(1, 2))
+                    dv_rows[:, columns].add_(part.dv.transpose(1, 2))
+                    if dbias is not None:
+                        dbias.add(rows, columns, part.dbias)
                 self._store(dq_rows, rows, dq_tile * problem.scale)
-        return Gradients(
-            dq, dk.to(problem.dtype), dv.to(problem.dtype), None, lse.new_empty(problem.lse_shape)
-        )
+        dk, dv = dk.to(problem.dtype), dv.to(problem.dtype)
+        return Gradients(dq, dk, dv, None if dbias is None else dbias.result(), delta)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, rows: slice) -> tuple[Tensor, Tensor]:
-        blocks = (self._block(k, v, *block) for block in mask.blocks(rows, self.side))
-        return attend(q, blocks, self.problem.dim_v)
+    def _attend(self, q: Tensor, keys: Keys, rows: slice) -> tuple[Tensor, Tensor]:
+        return attend(q, (block for _, block in self._blocks(keys, rows, self.side)), self.problem.dim_v)
+
+    def _backward_tile(
+        self, inputs: list[Tensor], keys: Keys, rows: slice
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Scaled q, dout, the LSE and delta.
+
+        Under a huge negative bias the LSE has no bits left for the log of the row's sum, so the recomputed
+        weights add up to more than one. Gradients are linear in dout and delta, which take the correction.
+        """
+        q, dout, lse, delta = (self._load(x, rows) for x in inputs)
+        q *= self.problem.scale
+        if self.problem.mask_dtype in (None, torch.bool):
+            return q, dout, lse, delta
+        coarse = lse.isfinite() & (lse * torch.finfo(self.dtype).eps < -COARSE_LSE)
+        if lse.device.type == "cpu" and not coarse.any():
+            return q, dout, lse, delta
+        total = total_weight(q, lse, (block for _, block in self._blocks(keys, rows, self.side)))
+        excess = total.clamp_(min=1).where(coarse, 1)
+        return q, dout / excess, lse, delta / excess
+
+    def _keys(self, k: Tensor, v: Tensor, lengths: Lengths, terms: Terms | None) -> Keys:
+        k, v = self._batched(k), self._batched(v)
+        return Keys(k, v, Mask(self.problem, lengths, k.shape[1]), terms)
+
+    def _blocks(self, keys: Keys, rows: slice, size: int, align: int = 1) -> Iterator[tuple[slice, Block]]:
+        k, v, mask, terms = keys
+        blocks = mask.blocks(rows, size, align)
+        for columns, pairs in shaped_blocks(blocks, self.problem, terms, mask.places.tile(rows)):
+            yield columns, Block(self._load(k, columns), self._load(v, columns), pairs)
+
+    def _sinks(self, sinks: Tensor, mask: Mask, rows: slice) -> Tensor:
+        """Each row's, laid out as a tile's LSE is. Unused rows have none."""
+        is_used = mask.places.is_used[:, rows, None, None]
+        return self._load(sinks[:, None].where(is_used, -math.inf), slice(None))
 
     def _batched(self, x: Tensor) -> Tensor:
         """(entries, rows, heads, dim). If q or k is packed, all rows form one entry."""
@@ -92,9 +142,6 @@ class PortablePath:
 
     def _tiles(self, q: Tensor) -> Iterator[slice]:
         return (slice(first, first + self.side) for first in range(0, q.shape[1], self.side))
-
-    def _block(self, k: Tensor, v: Tensor, keys: slice, hidden: Tensor | None) -> Block:
-        return Block(self._load(k, keys), self._load(v, keys), hidden)
 
     def _load(self, x: Tensor, rows: slice) -> Tensor:
         """(entries, heads_kv, rows * group, dim): heads that share a KV head become rows of one tile."""
