@@ -122,13 +122,20 @@ def attend(q, k, v, lengths, **options):
 
 
 def compute(case, grad, attend=attend, **options):
-    """flash3's results by name: out and lse, and with `grad` also dq, dk and dv."""
-    inputs = [x.detach().requires_grad_(grad) for x in case.qkv]
-    out, lse = attend(*inputs, case.lengths, return_lse=True, **options)
+    """flash3's results by name: out and lse, and with `grad` also dq, dk and dv.
+
+    An attn_mask or sinks that require a gradient then add dbias or dsinks.
+    """
+    inputs = {
+        name: x.detach().requires_grad_(grad) for name, x in zip(("dq", "dk", "dv"), case.qkv, strict=True)
+    }
+    for gradient, name in reference.learned(options).items():
+        inputs[gradient] = options[name] = options[name].detach().requires_grad_(grad)
+    out, lse = attend(inputs["dq"], inputs["dk"], inputs["dv"], case.lengths, return_lse=True, **options)
     results = {"out": out.detach(), "lse": lse.detach()}
     if grad:
         outputs, seeds = ([out], [case.dout]) if case.dlse is None else ([out, lse], [case.dout, case.dlse])
-        results |= zip(("dq", "dk", "dv"), torch.autograd.grad(outputs, inputs, seeds), strict=True)
+        results |= zip(inputs, torch.autograd.grad(outputs, list(inputs.values()), seeds), strict=True)
     return results
 
 
@@ -146,6 +153,10 @@ def verify(case, results, slack=1, **options):
         if name == "lse":
             reference.assert_lse_accurate(actual, exact[name], case.q.dtype)
             continue
+        if name in ("dbias", "dsinks"):
+            margin = reference.sum_margin(exact[name], case.q.dtype)
+            reference.assert_accurate(name, actual, exact[name], plain[name], slack, margin)
+            continue
         reference.assert_accurate(name, actual, exact[name], plain[name], 1 if name == "out" else slack)
         if case.lengths:
             unused = unused_rows(actual, case.spans_k if name in ("dk", "dv") else case.spans_q)
@@ -154,10 +165,17 @@ def verify(case, results, slack=1, **options):
 
 def check(case, grad, *, deterministic=False, tiling=None, slack=1, **options):
     """Runs a case, verifies the results and returns them. `slack` widens the gradients' tolerance."""
+    seed = next_seed() if options.get("dropout_p") else None
     results = run(case, grad, deterministic=deterministic, tiling=tiling, **options)
     assert all(x.is_contiguous() for x in results.values())
-    verify(case, results, slack, **options)
+    verify(case, results, slack, seed=seed, **options)
     return results
+
+
+def next_seed():
+    """The seed that the next call with dropout will draw."""
+    with torch.random.fork_rng([torch.cuda.current_device()] if GPU else []):
+        return flash3.dropout_seed(DEVICE)
 
 
 def assert_same_bits(results, expected):

@@ -11,7 +11,7 @@ import torch
 from flash3 import dispatch
 from flash3.arguments import Options
 from flash3.portable.eight_bit import PortableEightBit
-from flash3.problem import E4M3, Descales, Lengths
+from flash3.problem import E4M3, Descales, Lengths, Terms
 from flash3.recipe import to_recipe
 from tests import reference
 from tests.cases import DEVICE, compute, run, unused_rows
@@ -49,8 +49,10 @@ def prepare(case, mode, descales=None):
     return cast, descales, replace(cast, q=q, k=k, v=v)
 
 
-def problem_of(case, softmax_scale=None, causal=False, window_size=(-1, -1), precision=None):
-    options = Options(softmax_scale, causal, window_size, False, None, precision)
+def problem_of(
+    case, softmax_scale=None, causal=False, window_size=(-1, -1), precision=None, attention_chunk=0, softcap=0
+):
+    options = Options(softmax_scale, causal, window_size, False, None, precision, attention_chunk, softcap)
     return dispatch.plan(*case.qkv, Lengths(**case.lengths), options).problem
 
 
@@ -58,12 +60,13 @@ def simulate(case, grad, q_descale=None, k_descale=None, v_descale=None, **optio
     """The portable path's results on any device. In float32, the same values take it by themselves."""
     if case.q.dtype != E4M3:
         return compute(case.map(torch.Tensor.float), grad, **options)
+    terms = Terms(options.pop("alibi_slopes", None), options.pop("sinks", None))
     problem, lengths = problem_of(case, **options), Lengths(**case.lengths)
     shape, path = (problem.batch, problem.heads_kv), PortableEightBit(problem)
     descales = Descales(
         *(x if x is None else x.to(DEVICE).expand(shape) for x in (q_descale, k_descale, v_descale))
     )
-    out, lse = path.attend(path.quantize(*case.qkv, lengths, descales), lengths, None, True)
+    out, lse = path.attend(path.quantize(*case.qkv, lengths, descales), lengths, None, True, terms)
     return {"out": out, "lse": lse}
 
 
@@ -80,7 +83,7 @@ def compare(results, expected, bound, lse_bound, floor=0.0):
         atol=lse_bound,
         msg=lambda text: f"lse: {text}",
     )
-    for name in results.keys() - {"lse"}:
+    for name in results.keys() - {"lse", "dsinks"}:
         actual, wanted = results[name].double(), expected[name].double()
         assert actual.shape == wanted.shape, name
         if actual.numel():
@@ -90,17 +93,28 @@ def compare(results, expected, bound, lse_bound, floor=0.0):
             )
 
 
+def compare_dsinks(actual, exact, case, sinks, bound):
+    """Each is a sum over rows that may cancel by luck, so it is judged by the size of its terms."""
+    delta = (case.dout * exact["out"]).sum(-1).mT - (0 if case.dlse is None else case.dlse)
+    terms = ((sinks.detach()[:, None] - exact["lse"]).exp() * delta).masked_fill(exact["lse"].isneginf(), 0)
+    allowed = 4 * bound * terms.movedim(-2, 0).flatten(1).norm(dim=1)
+    error = (actual - exact["dsinks"]).abs()
+    assert (error <= allowed).all(), f"dsinks is off by {error.tolist()}; {allowed.tolist()} is allowed"
+
+
 def verify(case, results, mode, slack=1, floor=0.0, **options):
     """Compares with float64, as a whole and row by row. Padding must be exactly zero."""
     exact = reference.solve(case, torch.float64, "dq" in results, **options)
     bound, lse_bound = BOUNDS["P alone" if mode == "e4m3" else to_recipe(mode).format]
     compare(results, exact, slack * bound, slack * lse_bound, floor)
+    if "dsinks" in results:
+        compare_dsinks(results["dsinks"], exact, case, options["sinks"], slack * bound)
     if results["out"].numel():
         sizes, errors = (x.norm(dim=-1) for x in (exact["out"], results["out"] - exact["out"]))
         assert (errors <= WORST_ROW * slack * bound * sizes.clamp(min=rms(sizes))).all(), (
             "a row of out is off"
         )
-    for name in results.keys() - {"lse"}:
+    for name in results.keys() - {"lse", "dsinks"}:
         unused = unused_rows(results[name], case.spans_k if name in ("dk", "dv") else case.spans_q)
         assert not results[name].masked_select(unused).any(), f"{name} is not zero in the padding"
 

@@ -9,13 +9,16 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 import flash3
 from tests import reference
 from tests.cases import DEVICE, GPU, PoisonedMemory, Rows, full, int32, packed, poison_padding, randn
+from tests.reference import where
 
 E4M3 = torch.float8_e4m3fn
 GUARD = 2**15  # elements before and after a cache's storage
+TERMS = ("attention_chunk", "softcap", "alibi_slopes", "sinks", "attn_mask")
 LONG = 30_000 if GPU else 1500  # keys of a request that a GPU splits among many SMs
 
 
@@ -29,10 +32,12 @@ class Request(NamedTuple):
     def end(self):
         return max(self.cached, 0) + self.new
 
-    def first_seen(self, window_size):
+    def first_seen(self, window_size, chunk=0):
         """The first slot that one of its queries sees; they see all from there to the end."""
         left = window_size[0]
         start = self.end - self.queries - left if left is not None and left >= 0 else 0
+        if chunk:
+            start = max(start, self.leftpad + (self.end - self.leftpad - self.queries) // chunk * chunk)
         return min(max(start, self.leftpad, 0), self.end) if self.queries else self.end
 
 
@@ -120,6 +125,9 @@ class Call:
     @property
     def mask(self):
         return {"causal": bool(self["causal"]), "window_size": self["window_size"] or (-1, -1)}
+
+    def first_seen(self, request):
+        return request.first_seen(self.mask["window_size"], self["attention_chunk"])
 
     def places(self, index, slots):
         """Which of a request's slots exist, and the pages and rows of those."""
@@ -211,7 +219,7 @@ def _page_table(call, entry, entries, width):
     free = 1 + torch.randperm(pages - 1)
     table = torch.tensor([-1, 2**30, 0, pages, -(2**31)])[torch.randint(5, (entries, width))]
     for request, row in zip(call.requests, entry, strict=True):
-        start = min(request.first_seen(call.mask["window_size"]), max(request.cached, 0))
+        start = min(call.first_seen(request), max(request.cached, 0))
         if start < request.end:
             first, stop = start // page_size, -(-request.end // page_size)
             table[row, first:stop], free = free[: stop - first], free[stop - first :]
@@ -222,7 +230,7 @@ def _fill(call):
     host = call.with_(
         **{name: call[name].cpu() for name in ("page_table", "cache_batch_idx") if call[name] is not None}
     )
-    seen = (range(r.first_seen(call.mask["window_size"]), r.cached) for r in call.requests)
+    seen = (range(call.first_seen(r), r.cached) for r in call.requests)
     places = [host.places(index, slots)[1] for index, slots in enumerate(seen)]
     pages, rows = (torch.cat(each).to(DEVICE, non_blocking=True) for each in zip(*places, strict=True))
     for cache in (call["k_cache"], call["v_cache"]):
@@ -291,7 +299,7 @@ def _assert_stored(call, name, index, stored, exact):
     if stored.dtype == call[name].dtype and (name == "v" or call["rotary_cos"] is None):
         allowed = 0
     wrong = ~(error <= allowed)
-    assert not wrong.any(), f"new {name} of request {index}, {call.requests[index]}: {_where(wrong, error)}"
+    assert not wrong.any(), f"new {name} of request {index}, {call.requests[index]}: {where(wrong, error)}"
 
 
 def verify(call, results):
@@ -326,47 +334,32 @@ def _faults(call, index, out, lse):
     if index in call.faulty:
         for name, x in (("out", out), ("lse", lse)):
             if not x.isnan().all():
-                yield f"{name} should be NaN: {_where(~x.isnan(), x.double())}"
+                yield f"{name} should be NaN: {where(~x.isnan(), x.double())}"
         return
     operands = _operands(call, index)
-    exact, exact_lse = _attention(call, *operands)
-    plain, _ = _attention(call, *(x.to(out.dtype) for x in operands))
+    exact, exact_lse = _attention(call, index, *operands)
+    plain, _ = _attention(call, index, *(x.to(out.dtype) for x in operands))
     floor = {torch.float64: 1e-12, torch.float32: 1e-5}.get(out.dtype, 1e-6)
     allowed = 2 * (plain - exact).abs().max() + torch.finfo(out.dtype).eps * exact.abs().max() + floor
     error = (out.double() - exact).abs()
     wrong = ~(error <= allowed) | (exact_lse.isneginf()[..., None] & (out != 0))
     if wrong.any():
-        yield f"out may be off by {allowed:.3g}: {_where(wrong, error)}"
+        yield f"out may be off by {allowed:.3g}: {where(wrong, error)}"
 
     rounded_lse = exact_lse  # rotated queries may be rounded to 16 bits
     if call["rotary_cos"] is not None:
-        rounded_lse = _attention(call, *_operands(call, index, out.dtype))[1]
+        rounded_lse = _attention(call, index, *_operands(call, index, out.dtype))[1]
     allowed = {torch.float64: 1e-11, torch.float32: 2e-5}.get(out.dtype, 1e-3)
     allowed += 2 * float((rounded_lse - exact_lse).nan_to_num(0).abs().max())
     wrong = ~torch.isclose(lse.double(), exact_lse, rtol=min(allowed, 1e-5), atol=allowed)
     if wrong.any():
-        yield f"lse may be off by {allowed:.3g}: {_where(wrong, (lse - exact_lse).abs())}"
-
-
-def _where(wrong, error):
-    axes = zip(("rows", "heads", "columns"), wrong.nonzero().T, wrong.shape, strict=False)
-    places = ", ".join(f"{name} {_runs(found.unique().tolist())} of {size}" for name, found, size in axes)
-    errors = error[wrong]
-    worst, nans = errors.nan_to_num(0).max(), errors.isnan().sum()
-    return f"{len(errors)} are wrong, {nans} of them NaN, by up to {worst:.3g}, in {places}"
-
-
-def _runs(numbers):
-    present = set(numbers)
-    firsts, lasts = ([n for n in numbers if n + step not in present] for step in (-1, 1))
-    runs = [f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True)]
-    return " ".join(runs[:6]) + " ..." * (len(runs) > 6)
+        yield f"lse may be off by {allowed:.3g}: {where(wrong, (lse - exact_lse).abs())}"
 
 
 def _operands(call, index, rotated=torch.float64):
     """A request's q, k and v in float64, dequantised, and without the keys that none of its queries sees."""
     request, (first, count) = call.requests[index], call.spans_q[index]
-    exists, place = call.places(index, range(request.first_seen(call.mask["window_size"]), request.end))
+    exists, place = call.places(index, range(call.first_seen(request), request.end))
     assert exists.all(), f"the test should list request {index} as faulty"
     k, v = (
         bits(call[f"{name}_cache"])[place].view(call["k_cache"].dtype).double() * _descale(call, name, index)
@@ -374,7 +367,8 @@ def _operands(call, index, rotated=torch.float64):
     )
     q = call["q"].flatten(0, -3)[first : first + count].double()
     if call["rotary_cos"] is not None:
-        advances = call["causal"] or any(side is not None and side >= 0 for side in call.mask["window_size"])
+        windowed = any(side is not None and side >= 0 for side in call.mask["window_size"])
+        advances = call["causal"] or call["attention_chunk"] or windowed
         q = (
             _rotate(call, q, max(request.cached, 0) + torch.arange(count) * bool(advances))
             .to(rotated)
@@ -404,9 +398,32 @@ def _rotate(call, x, positions):
     return x
 
 
-def _attention(call, q, k, v):
+def _terms(call, index, rows):
+    """A request's options as `reference.attention` takes them, over the keys that `_operands` gives."""
+    request, batch = call.requests[index], len(call.requests)
+    first, terms = call.first_seen(request), {name: call[name] for name in TERMS if call[name] is not None}
+    if "alibi_slopes" in terms:
+        terms["alibi_slopes"] = terms["alibi_slopes"].expand(batch, -1)[index]
+    if "attn_mask" in terms:
+        page_size = call["k_cache"].shape[1]
+        capacity = page_size * (1 if call["page_table"] is None else call["page_table"].shape[1])
+        mask = terms["attn_mask"]
+        mask = mask.expand(batch, *call["q"].shape[2:0:-1], mask.shape[-1])[index, :, :rows]
+        if mask.shape[-1] in (1, capacity):
+            terms["attn_mask"] = mask.expand(-1, -1, capacity)[..., first : request.end]
+        else:  # a tree; padding by a negative amount crops
+            earlier = request.end - first - rows
+            terms["attn_mask"] = F.pad(mask[..., :rows], (earlier, 0), value=mask.dtype == torch.bool)
+    return terms | {"skipped": first - request.leftpad}
+
+
+def _attention(call, index, q, k, v):
     """(out, lse) of one request, in the operands' dtype. A group's heads share k and v, which may be long."""
     scale = q.shape[-1] ** -0.5 if call["softmax_scale"] is None else call["softmax_scale"]
+    if any(call[name] is not None for name in TERMS):
+        terms = _terms(call, index, len(q))
+        out, lse = reference.attention(q[None], k[None], v[None], scale, **call.mask, **terms)
+        return out[0], lse[0]
     seen = reference.visible(len(q), len(k), q.device, **call.mask)[:, None, None]
     step = max(reference.MAX_SCORES // (q.shape[1] * max(len(k), 1)), 1)
     outs, lses = [], []

@@ -10,10 +10,14 @@ ROOT = Path(__file__).parents[1]
 TINY = ("--steps", "20", "--batch", "2", "--context", "48", "--layers", "1", "--heads", "2")
 
 
-def train_gpt(*arguments):
-    command = [sys.executable, "-m", "examples.train_gpt", *TINY, *arguments]
+def example(name, *arguments):
+    command = [sys.executable, "-m", f"examples.{name}", *arguments]
     on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     return subprocess.run(command, cwd=ROOT, env=on_cpu, capture_output=True, text=True, check=False)
+
+
+def train_gpt(*arguments):
+    return example("train_gpt", *TINY, *arguments)
 
 
 def test_gpt_learns_with_flash3_as_it_does_with_sdpa(tmp_path):
@@ -33,3 +37,13 @@ def test_gpt_refuses_a_text_shorter_than_its_context(tmp_path):
     done = train_gpt(tmp_path / "short.txt")
     assert done.returncode == 2
     assert "9 bytes" in done.stderr
+
+
+def test_the_top_blocks_come_close_to_dense_attention():
+    done = example("block_sparse", "--seqlen", "2000", "--block-size", "64")
+    assert done.returncode == 0, done.stderr
+    errors = [float(error) for error in re.findall(r"([\d.]+)%", done.stdout)]
+    assert len(errors) == 5
+    assert errors == sorted(errors)
+    assert errors[0] == 0
+    assert errors[1] < 2

@@ -14,7 +14,7 @@ import torch
 from flash3 import dispatch
 from flash3.hopper import tiling
 from flash3.problem import E4M3
-from tests import serving
+from tests import serving, terms
 from tests.cases import compute, dense, int32
 from tests.test_tiling import MASKS, awkward
 
@@ -50,11 +50,61 @@ def launch_on_caches(**sizes):
     torch.cuda.synchronize()
 
 
+def launch_terms(name):
+    """Masks are exactly as large as they must be, so that a read past a short last tile is caught."""
+    sizes, options = terms.COMBINATIONS[name]
+    for case in terms.layouts(name, **sizes):
+        if case.lengths:
+            lies = {
+                side: int32([2**30, -4, 9, 700, 2**31 - 1, 5, 0, 1][: len(x)])
+                for side, x in case.lengths.items()
+            }
+            compute(replace(case, lengths=lies), True, **options(case))
+        for mask in MASKS:
+            compute(case.with_dlse(), True, **options(case), **mask)
+            with patch.object(tiling, "FUSED_FROM", 0), patch.object(dispatch, "_plans", {}):
+                compute(case, True, **options(case), **mask)
+    torch.cuda.synchronize()
+
+
+def launch_masks():
+    for rows, keys in ((1, 1), (65, 63), (197, 333)):
+        case = dense(2, rows, keys, heads=4, heads_kv=2)
+        for axes in ("bhqk", "b11k", "1hq1", "11qk"):
+            for mask in (terms.boolean(case, axes), terms.bias(case, axes).requires_grad_()):
+                compute(case, True, attn_mask=mask)
+    torch.cuda.synchronize()
+
+
+def launch_terms_in_8_bits():
+    case = awkward(dim=128)
+    compute(case, False, precision="fp8", softcap=20.0, attention_chunk=100, **terms.by_head(case))
+    torch.cuda.synchronize()
+
+
+def launch_terms_on_caches():
+    requests = [
+        serving.Request(5, *sizes) for sizes in ((0, 5), (2996, 5, 37), (300, 5), (60, 5, 3), (1, 5), (9, 5))
+    ]
+    for page in (None, 16):
+        call = serving.build(requests, page=page, capacity=3008, causal=True).unguarded()
+        for keys in (3008, 5):
+            shaped = call.with_(**terms.on_a_cache(len(requests), 5, keys))
+            serving.run(shaped)
+            for name in ("cache_seqlens", "cache_leftpad"):
+                serving.run(shaped.with_(**{name: int32([9, -4, 2**30, 3006, 2**31 - 1, -(2**31)])}))
+    torch.cuda.synchronize()
+
+
 LAUNCHES = {str(dim): partial(launch_everything, dim) for dim in (64, 72, 128, 256)} | {
     "cache": launch_on_caches,
     "cache-72": partial(launch_on_caches, dim=72),
     "cache-e4m3": partial(launch_on_caches, dtype=E4M3),
     "cache-mla": partial(launch_on_caches, heads=16, heads_kv=1, dim=64, dim_v=512, latent=True),
+    "masks": launch_masks,
+    "terms-8bit": launch_terms_in_8_bits,
+    "terms-cache": launch_terms_on_caches,
+    **{f"terms-{name}": partial(launch_terms, name) for name in terms.COMBINATIONS},
 }
 
 
