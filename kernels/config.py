@@ -6,9 +6,11 @@ from flash3.kernels.quant.format import DEPTH, KEY_BLOCK
 
 ROWS = 64  # rows of a WGMMA, and so of one warpgroup's tile
 PANEL = 64  # columns of a 128-byte swizzled panel of shared memory
+CELL = 64  # queries, and keys, by which masks are summarised
 STEP = 16  # depth of a WGMMA, in 16-bit values
 SHARED_BYTES = 227 * 1024  # the most that a CTA can have, on every Hopper card
 QUEUE_BYTES = 448
+SPARSE_BYTES = 128  # for longer work items
 SERVING_BYTES = 448  # for longer work items, a queue of verdicts, and a sum over the CTA
 BARRIER_BYTES = 16  # of one stage of a ring
 SCALE_BYTES = 16  # the two scales of a block of 8-bit keys, padded to the least that TMA copies
@@ -43,6 +45,32 @@ def register_split(warpgroups: int, greedy: bool = False) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
+class Features:
+    """The options that shape the scores. One that is absent leaves no instruction in the kernel."""
+
+    softcap: bool = False
+    alibi: bool = False
+    chunk: bool = False
+    sinks: bool = False
+    dropout: bool = False
+    mask: str = ""  # the dtype of attn_mask: "bool", "f16", "bf16" or "f32"
+    blocks: bool = False
+    sparse: bool = False  # steps that the masks hide are skipped
+    dbias: str = ""  # a bias's gradient is summed in "float", or in "fixed" point
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    @property
+    def bias(self) -> bool:
+        return self.mask not in ("", "bool")
+
+    def alignment(self, block: int) -> int:
+        """Walks start at a multiple of this."""
+        return block if self.sparse else 2 if self.dropout or self.dbias else 1
+
+
+@dataclass(frozen=True)
 class Variant:
     """Lengths, batch, heads, strides, masks and raggedness are all run-time values, so this is short."""
 
@@ -52,6 +80,7 @@ class Variant:
     format: str = ""  # "e4m3" or "int8" if Q and K have 8 bits. P and V are then e4m3, and `dim` is padded
     cache: str = ""  # "plain", "e4m3" or "latent" if K and V are in a cache. A latent V is also part of K
     e4m3_queries: bool = False  # over an e4m3 cache
+    features: Features = Features()
 
     @property
     def qk_columns(self) -> int:
@@ -127,7 +156,9 @@ class Tiling:
             narrow = (tile_bytes(keys, dim // 2) + BARRIER_BYTES for dim in (variant.dim, variant.dim_v))
             total += self.e4m3_stages * sum(narrow)
         total += (RELAY_BYTES + BARRIER_BYTES) * (variant.cache == "latent")
-        return total + QUEUE_BYTES + SERVING_BYTES * bool(variant.cache)
+        return (
+            total + QUEUE_BYTES + SERVING_BYTES * bool(variant.cache) + SPARSE_BYTES * variant.features.sparse
+        )
 
     def check(self, variant: Variant) -> None:
         """Refuses a tiling that no kernel can have, naming the field or the resource."""
@@ -180,6 +211,9 @@ class Tiling:
             )
             plain = not (self.overlap or self.pingpong or self.q_in_registers or self.stage_output)
             demands["qv needs overlap, pingpong, q_in_registers and stage_output to be False"] = plain
+        if variant.features.sparse:
+            whole = self.block_keys in (CELL, 2 * CELL) and self.narrow_keys == 0
+            demands["a boolean or block mask needs block_keys of 64 or 128, and narrow_keys=0"] = whole
         return demands
 
 
@@ -235,4 +269,5 @@ class Sweep:
         total += self.stages * (walked + self.owns_keys * statistics_bytes(self.block))
         total += self.stage_output * (self.needs_ds * score + self.needs_p * value)
         total += self.shares_dq * DS_BUFFERS * tile_bytes(self.block, rows)
-        return total + (self.stages + self.owned_stages) * BARRIER_BYTES + QUEUE_BYTES
+        total += (self.stages + self.owned_stages) * BARRIER_BYTES
+        return total + QUEUE_BYTES + SPARSE_BYTES * variant.features.sparse

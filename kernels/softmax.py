@@ -206,6 +206,14 @@ class Merger:
         return [self.values[i] * normaliser for i in range(cute.size(self.values))], lse
 
 
+def add_sink(normaliser: Float32, lse: Float32, sink: Float32) -> tuple[Float32, Float32]:
+    """A sink is a part of the row with no value."""
+    merger = Merger.create(1)
+    merger.add([([normaliser], lse), ([Float32(0.0)], sink)])
+    (normaliser,), lse = merger.finish()
+    return normaliser, lse
+
+
 def subtract_lse(s: Accumulator, scale: Float32, lse: list[Float32]) -> None:
     """For an LSE past FUSED_LIMIT. The scaled score is rounded as it was for the LSE, so the two cancel."""
     s.assign([rounded_product(score, scale) - offset for score, offset in zip(s.values(), lse, strict=True)])
@@ -217,7 +225,7 @@ def recompute(s: Accumulator, scale: Float32, offsets: list[Float32]) -> None:
     s.assign([exp2(score * scale - offset) for score, offset in zip(s.values(), offsets, strict=True)])
 
 
-def score_gradient(dp: Accumulator, p: Accumulator, deltas: list[Float32]) -> None:
-    """Turns dP into dS = P (dP - delta)."""
+def score_gradient(dp: Accumulator, p: Accumulator, deltas: list[Float32], keep_scale: Float32) -> None:
+    """Turns dP into dS = P (dP - delta). Dropout scales the dP of the weights that it keeps."""
     terms = zip(p.values(), dp.values(), deltas, strict=True)
-    dp.assign([probability * (gradient - delta) for probability, gradient, delta in terms])
+    dp.assign([probability * (gradient * keep_scale - delta) for probability, gradient, delta in terms])

@@ -10,11 +10,13 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
+from flash3.kernels.config import Features
 from flash3.kernels.hopper.dsl import ceil_div, divide, registers, select
 from flash3.kernels.hopper.tma import Box
-from flash3.kernels.mask import Band, Window
+from flash3.kernels.mask import Band, ChunkedWindow, Window
 from flash3.kernels.schedule import Assignment, Order, Schedule
 from flash3.kernels.sequence import Packing, Sequences, Span
+from flash3.kernels.terms import Terms
 
 
 class Partition(NamedTuple):
@@ -25,6 +27,11 @@ class Partition(NamedTuple):
     window: Window
     order: Order
     ctas: Int32
+
+    def chunked(self, terms: Terms | None, features: Features, transposed: bool = False) -> "Partition":
+        if not features.chunk:
+            return self
+        return self._replace(window=ChunkedWindow(*self.window, terms.settings.chunk, transposed))
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,8 @@ class Work:
 
     def aligned(self, size: int) -> "Work":
         """With the first block at a multiple of `size`, a power of two."""
+        if size == 1:
+            return self
         return replace(self, begin=select(self.end > self.begin, self.begin & -size, self.begin))
 
     def rank_of(self, warpgroup: Int32 | int, count: int) -> Int32:
@@ -71,7 +80,7 @@ class Work:
     def share(self, rank: Int32 | int, partition: Partition) -> Share:
         position = self.position + rank * partition.packing.positions
         used = cutlass.min(self.used - position, partition.packing.positions)
-        band = Band.at(partition.window, position, self.used, self.walked_used)
+        band = partition.window.band(position, self.used, self.walked_used)
         return Share(Int32(rank), position, position < self.rows, used, band, *band.reach(used))
 
     def fills(self, count: int, packing: Packing) -> Boolean:
@@ -87,6 +96,17 @@ class Work:
 
     def block(self, column: Int32, head: Int32) -> Box:
         return Box(self.sequence, self.walked_start + column, head, self.walked_start + self.end)
+
+
+@dataclass(frozen=True)
+class Portion(Work):
+    """A work item that may walk less than its rows reach."""
+
+    def share(self, rank: Int32 | int, partition: Partition) -> Share:
+        share = super().share(rank, partition)
+        return replace(
+            share, begin=cutlass.max(share.begin, self.begin), end=cutlass.min(share.end, self.end)
+        )
 
 
 @dataclass(frozen=True)
@@ -120,7 +140,7 @@ class Dispatcher:
         packing, tile_rows = self.partition.packing, self.partition.order.tile_rows
         valid, sequence, unit, tile = assignment
         head, position = unit * packing.heads, tile * tile_rows
-        band = Band.at(self.partition.window, position, owned.used, walked.used)
+        band = self.partition.window.band(position, owned.used, walked.used)
         return Work(
             select(valid, sequence, -1),
             head,

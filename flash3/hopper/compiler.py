@@ -15,6 +15,8 @@ import tvm_ffi
 from cuda.bindings.driver import CUstream
 from cutlass import cute
 
+from flash3.kernels.terms import Terms
+
 Launcher = Callable[..., None]
 
 OPTIONS = "--enable-tvm-ffi --gpu-arch sm_90a --divmod-semantics=python"
@@ -36,7 +38,9 @@ class Kernel(Hashable, Protocol):
 
 def build(kernel: Kernel) -> bytes:
     parameters = inspect.signature(kernel.launch).parameters.values()
-    compiled = cute.compile(kernel.launch, *(_example(p.annotation) for p in parameters), options=OPTIONS)
+    compiled = cute.compile(
+        kernel.launch, *(_argument(kernel, p.annotation) for p in parameters), options=OPTIONS
+    )
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.o")
         compiled.export_to_c(str(path), ENTRY, host_cpu=HOST_CPU)
@@ -74,6 +78,13 @@ def constant(values: tuple[Any, ...]) -> Any:
 def _open_runtime() -> None:
     for library in cute.runtime.find_runtime_libraries(enable_tvm_ffi=True):
         ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL)
+
+
+def _argument(kernel: Any, kind: Any) -> Any:
+    """A kernel with no features takes None for its Terms, which costs the host nothing."""
+    if kind == Terms | None:
+        return _example(Terms) if kernel.variant.features else None
+    return _example(kind)
 
 
 def _example(kind: Any) -> Any:

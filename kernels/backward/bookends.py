@@ -20,6 +20,7 @@ from flash3.kernels.hopper.tma import Box
 from flash3.kernels.output import Direct
 from flash3.kernels.schedule import Assignment, Schedule
 from flash3.kernels.sequence import OwnRows, Sequences, Span
+from flash3.kernels.terms import Terms
 from flash3.kernels.work import Partition
 
 WARP_ROWS = 16
@@ -31,7 +32,10 @@ class Bookend:
     closes: bool
 
     @jit
-    def launch(self, geometry: Geometry, partition: Partition, at: Addresses, stream: CUstream) -> None:
+    def launch(
+        self, geometry: Geometry, partition: Partition, at: Addresses, terms: Terms | None, stream: CUstream
+    ) -> None:
+        """Takes the arguments of a sweep."""
         kernel = self.flash3_bookend(Call(geometry, partition, at))
         kernel.launch(grid=[partition.ctas], block=[32], stream=stream, use_pdl=True)
 

@@ -22,8 +22,11 @@ from flash3.kernels.hopper.gemm import Gemm
 from flash3.kernels.hopper.ring import Queue, Turns
 from flash3.kernels.hopper.tile import Tile
 from flash3.kernels.output import Output
+from flash3.kernels.score import Scoring, hide_masked
 from flash3.kernels.sequence import OwnRows
 from flash3.kernels.softmax import recompute, score_gradient, subtract_lse
+from flash3.kernels.sparse import Stop
+from flash3.kernels.terms import Site
 from flash3.kernels.work import Share, Work
 
 Statistic = Callable[[], list[Float32]]
@@ -42,8 +45,7 @@ class Step:
     work: Work
     share: Share
     in_turns: Boolean
-    column: Int32  # of the block
-    head: Int32
+    stop: Stop
     first: Int32  # the first row of the block that the step takes
     last: Boolean
 
@@ -58,6 +60,7 @@ class Consumer:
     walked: Side
     turns: Turns
     statistics: Statistics
+    scoring: Scoring
     held: tuple[Packed, Packed] | None  # the owned operands, if they are kept in registers
     d_score: Gradient | None
     d_value: Gradient | None
@@ -83,6 +86,8 @@ class Consumer:
         sweep, dtype = self.sweep, self.variant.dtype
         s = Gemm(Accumulator.allocate(width), dtype, self.variant.dim)
         dp = Gemm(Accumulator.allocate(width), dtype, self.variant.dim_v)
+        site = self.scoring.site(step.work, step.share, self.rows, step.stop.head)
+        column = step.stop.column + step.first
         self.walked.ring.wait()
         score, value = self.walked.score.from_row(step.first), self.walked.value.from_row(step.first)
         huge = self.statistics.any_huge()
@@ -92,15 +97,21 @@ class Consumer:
             dp.issue(self._operand(1, step.share), value.T)
 
         s.wait(pending=int(sweep.needs_ds))
-        self._probabilities(s.result, step, huge, offsets)
+        capped = self.scoring.apply(s.result, site, column)
+        self._probabilities(s.result, step, site, huge, offsets)
+        kept = s.result.copy()  # the weights that dropout leaves
         products = []
         if sweep.needs_ds:
             deltas = self._statistic(DELTA, step, width)
             dp.wait()
-            score_gradient(dp.result, s.result, deltas())
+            self.scoring.drop(site, column, dp.result, kept)
+            score_gradient(dp.result, s.result, deltas(), self.scoring.keep_scale)
+            self.scoring.chain(dp.result, site, column, capped)
             products.append((self.d_score, Packed.of(dp.result, dtype), score))
+        else:
+            self.scoring.drop(site, column, kept)
         if sweep.needs_p:
-            products.insert(0, (self.d_value, Packed.of(s.result, dtype), value))
+            products.insert(0, (self.d_value, Packed.of(kept, dtype), value))
         self._leave_owned(step.last)
         if self.dq:
             self.dq.post(products[-1][1].words(width), step.share.rank)
@@ -117,7 +128,7 @@ class Consumer:
 
         if self.dq:
             self.dq.add(dq.result)
-            self.dq.advance(step.work, step.column, step.head)
+            self.dq.advance(step.work, step.stop.column, step.stop.head)
         for gemm in gemms:
             gemm.wait()
         self.walked.ring.release()
@@ -129,12 +140,13 @@ class Consumer:
 
     @jit
     def _probabilities(
-        self, s: Accumulator, step: Step, huge: Boolean, offsets: Constexpr[Statistic]
+        self, s: Accumulator, step: Step, site: Site | None, huge: Boolean, offsets: Constexpr[Statistic]
     ) -> None:
-        share, column, scale = step.share, step.column + step.first, self.walk.call.geometry.scale
+        share, column, scale = step.share, step.stop.column + step.first, self.scoring.unit
         if huge:
             subtract_lse(s, scale, self.statistics.spread(LSE, step.first, s.columns))
         recompute(s, select(huge, 1.0, scale), offsets())
+        hide_masked(s, self.scoring, self.walk.sparse, site, step.stop, 0.0)
         if share.band.cuts(share.used, column, s.columns) | (share.used < self.rows.limit):
             share.band.apply(s, self.rows.positions, column, hidden=0.0, used=share.used)
 
@@ -155,7 +167,7 @@ class Consumer:
                 self.owned.ring.release()
         packing = self.walk.call.partition.packing
         in_turns = Boolean(True) if self.dq else work.fills(self.sweep.warpgroups, packing)
-        self.walk.run(work, partial(self._visit, work, share, in_turns))
+        self.walk.run(work, share.rank, partial(self._visit, work, share, in_turns))
         if self.dq:
             self.turns.take(in_turns)
             dq = self.dq.issue(self.owned.score)
@@ -165,19 +177,17 @@ class Consumer:
             self.dq.add(dq.result)
 
     @jit
-    def _visit(
-        self, work: Work, share: Share, in_turns: Boolean, column: Int32, head: Int32, last: Boolean
-    ) -> None:
+    def _visit(self, work: Work, share: Share, in_turns: Boolean, stop: Stop, last: Boolean) -> None:
         """Takes just the part of a block that the rows reach. A shared dQ needs all of dS, though."""
-        block = self.sweep.block
+        block, column = self.sweep.block, stop.column
         if cutlass.const_expr(self.dq is not None):
-            self._step(Step(work, share, in_turns, column, head, Int32(0), last), block)
+            self._step(Step(work, share, in_turns, stop, Int32(0), last), block)
         else:
             first = cutlass.max(share.begin - column, 0) & -8
             needed = select(share.end > share.begin, cutlass.min(share.end - column, block) - first, 0)
             if needed > 0:
                 self._step_narrowest(
-                    Step(work, share, in_turns, column, head, first, last), needed, self.sweep.widths
+                    Step(work, share, in_turns, stop, first, last), needed, self.sweep.widths
                 )
             else:
                 self._skip(in_turns, last)
@@ -209,6 +219,8 @@ class Consumer:
         live = [position < share.used for position in self.rows.positions]
         if self.d_score:
             self.d_score.total.scale(self.walk.call.geometry.scale)
+        if self.d_value:
+            self.d_value.total.scale(self.scoring.keep_scale)
         for gradient in filter(None, (self.d_score, self.d_value)):
             gradient.output.write(work.target(share), gradient.total.finished(self.variant.dtype, live))
 

@@ -19,7 +19,9 @@ from flash3.kernels.hopper.fragment import Accumulator, Packed
 from flash3.kernels.hopper.ring import Turns
 from flash3.kernels.hopper.tma import Layout, Tma, describe
 from flash3.kernels.output import Direct, Staged
+from flash3.kernels.score import Scoring
 from flash3.kernels.sequence import OwnRows, Sequences
+from flash3.kernels.terms import Terms
 from flash3.kernels.work import Dispatcher, Partition
 
 Operand = tuple[Int64, Layout]
@@ -31,12 +33,14 @@ class Backward:
     sweep: Sweep
 
     @jit
-    def launch(self, geometry: Geometry, partition: Partition, at: Addresses, stream: CUstream) -> None:
+    def launch(
+        self, geometry: Geometry, partition: Partition, at: Addresses, terms: Terms | None, stream: CUstream
+    ) -> None:
         call = Call(geometry, partition, at)
         packing = partition.packing
         tiles = [describe(*operand, packing.positions, packing.heads) for operand in self._tiled(call)]
         blocks = [describe(*operand, self.sweep.block) for operand in self._walked(call)]
-        kernel = self.flash3_backward(*tiles, *blocks, call)
+        kernel = self.flash3_backward(*tiles, *blocks, call, terms)
         launch_persistent(
             kernel, partition.ctas, self.sweep.warpgroups, self.sweep.shared_bytes(self.variant), stream
         )
@@ -51,8 +55,10 @@ class Backward:
         walked_score_map: GridConstant[TensorMap],
         walked_value_map: GridConstant[TensorMap],
         call: Call,
+        terms: Terms | None,
     ) -> None:
         sweep, packing = self.sweep, call.partition.packing
+        call = call._replace(partition=call.partition.chunked(terms, self.variant.features, sweep.owns_keys))
         owned, walked = self._sides(call)
         box_rows = packing.positions * packing.heads
         maps = (score_map, value_map, d_score_map, d_value_map)
@@ -67,7 +73,7 @@ class Backward:
         buffers = Buffers.allocate(self.variant, sweep)
         start_after_previous_kernel()
 
-        walk = Walk.create(call, sweep)
+        walk = Walk.create(call, terms, self.variant.features, sweep)
         producer = Producer(walk, buffers, (tiles[0], tiles[1]), (blocks[0], blocks[1]), tiles[3], sweep)
         consumer_registers, producer_registers = register_split(sweep.warpgroups, sweep.greedy)
         role = warp()
@@ -85,7 +91,7 @@ class Backward:
                     producer.fetch_statistics(self._statistics(call, buffers, OwnRows.unpacked()))
         else:
             cute.arch.setmaxregister_increase(consumer_registers)
-            self._consumer((role >> 2) - 1, walk, buffers, tiles[2:]).run()
+            self._consumer((role >> 2) - 1, walk, terms, buffers, tiles[2:]).run()
 
     def _sides(self, call: Call) -> tuple[Sequences, Sequences]:
         return (call.keys, call.queries) if self.sweep.owns_keys else (call.queries, call.keys)
@@ -102,7 +108,9 @@ class Backward:
             return ColumnStatistics(call, buffers.walked.ring, buffers.statistics, self.sweep.block)
         return RowStatistics.create(call, rows, self.variant.dtype, self.variant.dim_v)
 
-    def _consumer(self, index: Int32, walk: Walk, buffers: Buffers, stores: list[Tma]) -> Consumer:
+    def _consumer(
+        self, index: Int32, walk: Walk, terms: Terms | None, buffers: Buffers, stores: list[Tma]
+    ) -> Consumer:
         variant, sweep, call = self.variant, self.sweep, walk.call
         rows = OwnRows.unpacked() if sweep.owns_keys else OwnRows.of(call.partition.packing)
         dims, wanted = (variant.dim, variant.dim_v), (sweep.needs_ds, sweep.needs_p)
@@ -127,6 +135,9 @@ class Backward:
             walked=buffers.walked,
             turns=Turns(index, sweep.warpgroups if sweep.pingpong else 1),
             statistics=self._statistics(call, buffers, rows),
+            scoring=Scoring.create(
+                terms, call.geometry.scale, variant.features, variant.dtype, sweep.owns_keys
+            ),
             held=(Packed.allocate(dims[0]), Packed.allocate(dims[1])) if sweep.owned_in_registers else None,
             d_score=gradient(0),
             d_value=gradient(1),

@@ -19,7 +19,8 @@ from flash3.kernels.hopper.ring import Queue, Ring
 from flash3.kernels.hopper.tile import Tile
 from flash3.kernels.hopper.tma import Layout
 from flash3.kernels.sequence import RowLayout, Sequences, Slots
-from flash3.kernels.work import Partition, Work
+from flash3.kernels.sparse import record_of
+from flash3.kernels.work import Partition
 
 
 class Geometry(NamedTuple):
@@ -119,7 +120,7 @@ class Buffers:
         ds = tiles(sweep.shares_dq, DS_BUFFERS, sweep.block, rows)
         statistics = arena.take(sweep.stages * statistics_bytes(sweep.block)) if sweep.owns_keys else None
         return Buffers(
-            Queue.create(arena, Work, readers=4 * count + 1 + sweep.owns_keys),
+            Queue.create(arena, record_of(variant.features), readers=4 * count + 1 + sweep.owns_keys),
             Side(Ring.create(arena, sweep.owned_stages, readers=4 * count), owned, owned_value),
             Side(
                 Ring.create(arena, sweep.stages, 4 * count, writers=1 + sweep.owns_keys),

@@ -13,6 +13,7 @@ from flash3.kernels.backward.walk import Walk
 from flash3.kernels.config import ROWS, Sweep
 from flash3.kernels.hopper.dsl import jit
 from flash3.kernels.hopper.tma import Tma
+from flash3.kernels.sparse import Stop
 from flash3.kernels.work import Dispatcher, Share, Work
 
 
@@ -29,7 +30,7 @@ class Producer:
     def lead(self, dispatcher: Constexpr[Dispatcher]) -> None:
         work = self._announce(dispatcher)
         while work.sequence >= 0:
-            self.walk.run(work, partial(self._load_block, work))
+            self.walk.run(work, Int32(0), partial(self._load_block, work))
             work = self._announce(dispatcher)
 
     @jit
@@ -44,7 +45,7 @@ class Producer:
     def fetch_statistics(self, statistics: Constexpr[ColumnStatistics]) -> None:
         work = self.buffers.queue.take()
         while work.sequence >= 0:
-            self.walk.run(work, partial(self._fetch_block, statistics, work))
+            self.walk.run(work, Int32(0), partial(self._fetch_block, statistics, work))
             work = self.buffers.queue.take()
 
     def _announce(self, dispatcher: Dispatcher) -> Work:
@@ -52,17 +53,15 @@ class Producer:
         self.buffers.queue.put(work)
         return work
 
-    def _load_block(self, work: Work, column: Int32, head: Int32, last: Boolean) -> None:
+    def _load_block(self, work: Work, stop: Stop, last: Boolean) -> None:
         side = self.buffers.walked
         side.ring.acquire()
         for source, tile in zip(self.walked, (side.score, side.value), strict=True):
-            source.fill(tile, work.block(column, head), side.ring)
+            source.fill(tile, work.block(stop.column, self.walk.walked_head(work, stop)), side.ring)
         side.ring.publish()
 
-    def _fetch_block(
-        self, statistics: ColumnStatistics, work: Work, column: Int32, head: Int32, last: Boolean
-    ) -> None:
-        statistics.fetch(work.block(column, head))
+    def _fetch_block(self, statistics: ColumnStatistics, work: Work, stop: Stop, last: Boolean) -> None:
+        statistics.fetch(work.block(stop.column, stop.head))
 
     def _load_tile(self, work: Work) -> None:
         side, partition = self.buffers.owned, self.walk.call.partition

@@ -8,8 +8,10 @@ from cutlass import Boolean, Constexpr, Int32
 
 from flash3.kernels.backward.layout import Call
 from flash3.kernels.backward.workspace import GROUP
-from flash3.kernels.config import Sweep
+from flash3.kernels.config import Features, Sweep
 from flash3.kernels.hopper.dsl import ceil_div, divide, jit, select
+from flash3.kernels.sparse import Sparse, Stop
+from flash3.kernels.terms import Terms
 from flash3.kernels.work import Work
 
 
@@ -19,19 +21,25 @@ class Walk:
 
     call: Call
     heads: Int32  # walked heads to an owned one
+    sparse: Sparse | None
+    alignment: Constexpr[int]
     sweep: Constexpr[Sweep]
 
     @staticmethod
-    def create(call: Call, sweep: Sweep) -> "Walk":
+    def create(call: Call, terms: Terms | None, features: Features, sweep: Sweep) -> "Walk":
         heads = divide(call.geometry.q.heads, call.geometry.k.heads)[0] if sweep.owns_keys else Int32(1)
-        return Walk(call, heads, sweep)
+        walked = heads if sweep.owns_keys else None
+        sparse = Sparse.create(terms, call.partition, features, sweep.block, sweep.warpgroups, walked)
+        return Walk(call, heads, sparse, GROUP if sweep.shares_dq else features.alignment(sweep.block), sweep)
 
     def trim(self, work: Work) -> Work:
+        work = work.aligned(self.alignment)
+        work = self._part(work) if self.sweep.owns_keys else work
+        return self.sparse.prune(work) if self.sparse else work
+
+    def _part(self, work: Work) -> Work:
         """Where tiles of keys are too few to fill the card, each is split: its parts walk different queries
         and write different heads of a larger dK and dV, which the host sums."""
-        if not self.sweep.owns_keys:
-            return work
-        work = work.aligned(GROUP) if self.sweep.shares_dq else work
         parts, block = self.call.partition.packing.group, self.sweep.block
         size = ceil_div(work.blocks(block), parts) * block
         begin = cutlass.min(work.begin + (work.head - work.head_kv * parts) * size, work.end)
@@ -40,13 +48,26 @@ class Walk:
     def owned_head(self, work: Work) -> Int32:
         return work.head_kv if self.sweep.owns_keys else work.head
 
+    def walked_head(self, work: Work, stop: Stop) -> Int32:
+        return stop.head if self.sweep.owns_keys else work.head_kv
+
     @jit
-    def run(self, work: Work, visit: Constexpr[Callable[[Int32, Int32, Boolean], None]]) -> None:
-        """Calls visit(column, head, last). From the far end and heads innermost: CTAs then follow one another
+    def run(self, work: Work, rank: Int32, visit: Constexpr[Callable[[Stop, Boolean], None]]) -> None:
+        """Calls visit(stop, last). From the far end and heads innermost: CTAs then follow one another
         closely, whatever their tiles' lengths, and find the blocks in L2."""
+        if cutlass.const_expr(self.sparse is None):
+            self._run_dense(work, visit)
+        else:
+            self.sparse.start(work)
+            for left in cutlass.range(work.steps, 0, -1, unroll=1):
+                visit(self.sparse.next(work, rank), left == 1)
+
+    @jit
+    def _run_dense(self, work: Work, visit: Constexpr[Callable[[Stop, Boolean], None]]) -> None:
         # One flat loop: out of an inner one, the compiler would hoist the mask into registers that it lacks.
         column, head = work.begin + (work.blocks(self.sweep.block) - 1) * self.sweep.block, Int32(0)
+        first_head = work.head_kv * self.heads if cutlass.const_expr(self.sweep.owns_keys) else work.head
         while column >= work.begin:
             wraps = head == self.heads - 1 if cutlass.const_expr(self.sweep.owns_keys) else Boolean(True)
-            visit(column, work.head_kv * self.heads + head, wraps & (column == work.begin))
+            visit(Stop(column, first_head + head, Boolean(True)), wraps & (column == work.begin))
             column, head = select(wraps, column - self.sweep.block, column), select(wraps, 0, head + 1)

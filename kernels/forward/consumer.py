@@ -1,10 +1,11 @@
 """What a consumer warpgroup does around its steps, be they of 16 bits (pipelined.py) or 8 (promoting.py)."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, Int64
+from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from flash3.kernels.config import Tiling, Variant
 from flash3.kernels.forward.layout import Buffers, Geometry
@@ -14,7 +15,11 @@ from flash3.kernels.hopper.gemm import Gemm
 from flash3.kernels.hopper.ring import TileRing, Turns
 from flash3.kernels.mask import Band
 from flash3.kernels.output import Direct, Output, Staged
+from flash3.kernels.score import Scoring, hide_masked
 from flash3.kernels.sequence import OwnRows, RowValues
+from flash3.kernels.softmax import TINY_SCALE
+from flash3.kernels.sparse import Sparse, Stop
+from flash3.kernels.terms import Site, Terms
 from flash3.kernels.work import Partition, Share, Work
 
 
@@ -30,6 +35,7 @@ class Visit:
     blocks: Int32
     first_key: Int32  # of block 0
     last_width: Int32  # keys that the rows reach in their last block
+    site: Site | None
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,8 @@ class Consumer:
     turns: Turns
     lse: RowValues
     output: Output
+    scoring: Scoring
+    sparse: Sparse | None
     variant: Constexpr[Variant]
     tiling: Constexpr[Tiling]
 
@@ -54,11 +62,13 @@ class Consumer:
         out: Int64,
         lse: Int64,
         staged: Staged | None,
+        terms: Terms | None,
         variant: Variant,
         tiling: Tiling,
     ) -> dict[str, Any]:
         """The fields above, for a subclass to be built from."""
         rows = OwnRows.of(geometry.partition.packing)
+        scale = cutlass.max(cute.math.abs(geometry.scale), TINY_SCALE) if variant.format else geometry.scale
         return {
             "index": index,
             "partition": geometry.partition,
@@ -69,6 +79,10 @@ class Consumer:
             "turns": Turns(index, tiling.warpgroups if tiling.pingpong else 1),
             "lse": RowValues(lse, geometry.lse),
             "output": staged or Direct(out, geometry.out, rows),
+            "scoring": Scoring.create(terms, scale, variant.features, variant.dtype),
+            "sparse": Sparse.create(
+                terms, geometry.partition, variant.features, tiling.block_keys, tiling.warpgroups
+            ),
             "variant": variant,
             "tiling": tiling,
         }
@@ -102,6 +116,8 @@ class Consumer:
     @jit
     def open(self, visit: Visit) -> None:
         """A tile's first step, which takes its last block, no wider than the rows reach."""
+        if cutlass.const_expr(self.sparse is not None):
+            self.sparse.start(self.buffers.queue.recall(0))
         self.q.wait()
         if cutlass.const_expr(self.q_held is not None):
             self.q_held.assign(self.q.current.read())
@@ -136,11 +152,20 @@ class Consumer:
         if self._done_with_q(block, opens):
             self.q.release()
 
+    def stop(self, visit: Visit, block: Int32) -> Stop:
+        """Where the step's keys start. Each step asks once."""
+        if not self.sparse:
+            return Stop(visit.first_key + block * self.tiling.block_keys, Int32(0), Boolean(True))
+        work = self.buffers.queue.recall(0)
+        return self.sparse.next(work, self.share(work).rank)
+
     @jit
-    def mask(self, s: Accumulator, visit: Visit, block: Int32) -> None:
-        key = visit.first_key + block * self.tiling.block_keys
-        if visit.band.cuts(self.partition.packing.positions, key, s.columns):
-            visit.band.apply(s, self.rows.positions, key)
+    def score(self, s: Accumulator, visit: Visit, stop: Stop) -> None:
+        """Turns products into scores, with -inf where they are hidden."""
+        self.scoring.apply(s, visit.site, stop.column)
+        hide_masked(s, self.scoring, self.sparse, visit.site, stop, -math.inf)
+        if visit.band.cuts(self.partition.packing.positions, stop.column, s.columns):
+            visit.band.apply(s, self.rows.positions, stop.column)
 
     def share(self, work: Work) -> Share:
         groups = self.tiling.row_groups(self.variant)
@@ -150,16 +175,19 @@ class Consumer:
         work, size = self.buffers.queue.take(), self.tiling.block_keys
         share = self.share(work)
         keys = select((work.sequence >= 0) & (share.end > share.begin), share.end - work.begin, 0)
-        blocks = ceil_div(keys, size)
+        blocks, total = ceil_div(keys, size), work.blocks(size)
+        if self.sparse:
+            blocks, total = select(keys > 0, work.steps, 0), work.steps
         return Visit(
             valid=work.sequence >= 0,
             has_rows=share.has_rows,
             in_turns=work.fills(self.tiling.row_groups(self.variant), self.partition.packing),
             band=share.band,
-            skipped=work.blocks(size) - blocks,
+            skipped=total - blocks,
             blocks=blocks,
             first_key=work.begin,
             last_width=keys - (blocks - 1) * size,
+            site=self.scoring.site(work, share, self.rows, work.head),
         )
 
     def _done_with_q(self, block: Int32, opens: bool) -> Boolean | bool:

@@ -5,7 +5,7 @@ from functools import partial
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, GridConstant, Int32, Int64, cute
+from cutlass import Boolean, Float32, GridConstant, Int32, Int64, cute
 from cutlass.experimental.cuda.tensor_map import TensorMap
 
 from flash3.kernels.config import ONES, Tiling, Variant
@@ -16,13 +16,15 @@ from flash3.kernels.forward.producer import Producer, follow
 from flash3.kernels.forward.promoting import Promoting
 from flash3.kernels.forward.sources import Blocks, Rows, ScaledKeys, TransposedValues
 from flash3.kernels.hopper.arena import Arena
-from flash3.kernels.hopper.dsl import jit, launch_persistent, start_after_previous_kernel, warp
+from flash3.kernels.hopper.dsl import jit, launch_persistent, registers, start_after_previous_kernel, warp
 from flash3.kernels.hopper.fragment import Accumulator
 from flash3.kernels.hopper.tma import Tma, describe
 from flash3.kernels.output import Staged
 from flash3.kernels.quant.scales import ScaleAddresses, Scales
 from flash3.kernels.quant.softmax import BlockSoftmax
 from flash3.kernels.sequence import RowValues, Sequences, Slots
+from flash3.kernels.sparse import Sparse, record_of
+from flash3.kernels.terms import Terms
 from flash3.kernels.work import Dispatcher
 
 E4M3_ONES = 0x38383838
@@ -49,6 +51,7 @@ class Forward:
         row_scales: Int64,
         row_shifts: Int64,
         block_scales: Int64,
+        terms: Terms | None,
         counter: Int64,
         stream: CUstream,
     ) -> None:
@@ -64,6 +67,7 @@ class Forward:
             Sequences(partition.batch, geometry.q.rows, cu_seqlens_q, seqused_q),
             Sequences(partition.batch, geometry.k.rows, cu_seqlens_k, seqused_k),
             ScaleAddresses(row_scales, row_shifts, block_scales),
+            terms,
             out,
             lse,
             counter,
@@ -83,22 +87,28 @@ class Forward:
         queries: Sequences,
         keys: Sequences,
         scale_addresses: ScaleAddresses,
+        terms: Terms | None,
         out: Int64,
         lse: Int64,
         counter: Int64,
     ) -> None:
-        tiling, partition = self.tiling, geometry.partition
+        variant, tiling = self.variant, self.tiling
+        partition = geometry.partition.chunked(terms, variant.features)
+        geometry = geometry._replace(partition=partition)
         q = Tma.bind(q_map, geometry.q, partition.packing.rows)
         o = Tma.bind(out_map, geometry.out, partition.packing.rows)
         k, v = Tma.bind(k_map, geometry.k, tiling.block_keys), Tma.bind(v_map, geometry.v, self._v_rows)
-        buffers = Buffers.allocate(Arena(tiling.shared_bytes(self.variant)), self.variant, tiling)
+        buffers = Buffers.allocate(
+            Arena(tiling.shared_bytes(variant)), variant, tiling, record_of(variant.features)
+        )
         buffers.clear_idle_rows(self.variant, tiling, partition.packing)
         for stage in cutlass.range_constexpr(tiling.stages if self.variant.format else 0):
             buffers.v.first.nth(stage).from_row(self._v_rows).fill(ONES, E4M3_ONES, when=Boolean(True))
         start_after_previous_kernel()
 
         scales = self._scales(geometry, buffers, scale_addresses)
-        producer = Producer(partition, buffers, self.variant, tiling)
+        sparse = Sparse.create(terms, partition, variant.features, tiling.block_keys, tiling.warpgroups)
+        producer = Producer(partition, buffers, sparse, variant, tiling)
         k_blocks, v_blocks = _sources(k, v, buffers, geometry.slots, scales)
         consumer_registers, producer_registers = tiling.registers(self.variant)
         role = warp()
@@ -113,7 +123,7 @@ class Forward:
                 follow(buffers.queue, [producer.query_loader(q)])
         else:
             cute.arch.setmaxregister_increase(consumer_registers)
-            self._consumer((role >> 2) - 1, geometry, buffers, scales, o, out, lse).run()
+            self._consumer((role >> 2) - 1, geometry, buffers, scales, terms, o, out, lse).run()
 
     @property
     def _v_rows(self) -> int:
@@ -131,18 +141,27 @@ class Forward:
         geometry: Geometry,
         buffers: Buffers,
         scales: Scales | None,
+        terms: Terms | None,
         o: Tma,
         out: Int64,
         lse: Int64,
     ) -> Pipelined | Promoting:
         variant, tiling = self.variant, self.tiling
         staged = Staged(o, buffers.out.nth(index), index) if buffers.out else None
-        common = Consumer.parts(index, geometry, buffers, out, lse, staged, variant, tiling)
+        common = Consumer.parts(index, geometry, buffers, out, lse, staged, terms, variant, tiling)
         if scales:
-            softmax = BlockSoftmax.create(lse != 0, tiling.lazy_rescale)
+            softmax = BlockSoftmax.create((lse != 0) | variant.features.sinks, tiling.lazy_rescale)
             accumulator = Accumulator.allocate(variant.dim_v, 0.0)
-            return Promoting(**common, softmax=softmax, scales=scales, scale=geometry.scale, o=accumulator)
-        return Pipelined(**common, **Pipelined.state(geometry.scale, variant, tiling))
+            return Promoting(
+                **common,
+                softmax=softmax,
+                scales=scales,
+                scale=geometry.scale,
+                o=accumulator,
+                row_scales=registers(2, Float32, 0),
+                shifts=registers(2, Float32, 0),
+            )
+        return Pipelined(**common, **Pipelined.state(common["scoring"].unit, variant, tiling))
 
 
 def _sources(k: Tma, v: Tma, buffers: Buffers, slots: Slots, scales: Scales | None) -> tuple[Blocks, Blocks]:

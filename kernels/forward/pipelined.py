@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, cute
 
 from flash3.kernels.config import STEP, Tiling, Variant
 from flash3.kernels.forward.consumer import Consumer, Visit
 from flash3.kernels.hopper.dsl import jit, registers
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, Packed
 from flash3.kernels.hopper.gemm import Gemm
+from flash3.kernels.hopper.tma import Box
 from flash3.kernels.softmax import Softmax
 
 
@@ -27,10 +28,10 @@ class Pipelined(Consumer):
     pv: Gemm
 
     @staticmethod
-    def state(scale: Float32, variant: Variant, tiling: Tiling) -> dict[str, Any]:
+    def state(unit: Float32, variant: Variant, tiling: Tiling) -> dict[str, Any]:
         o = Accumulator.allocate(tiling.out_columns(variant), 0.0)
         return {
-            "softmax": Softmax.create(scale, tiling.lazy_rescale, tiling.paced),
+            "softmax": Softmax.create(unit, tiling.lazy_rescale, tiling.paced),
             "p": Packed.allocate(tiling.block_keys),
             "pending": registers(1, Int32, 0),
             "pv": Gemm(o, variant.pv_dtype, tiling.block_keys, accumulate=True),
@@ -73,21 +74,24 @@ class Pipelined(Consumer):
             if carries:
                 self._normalise()
 
+        stop = self.stop(visit, block)
         qk.wait(pending=int(self.tiling.overlap and multiplies))
         s = qk.result
         self.release_qk(block, opens)
-        self.score(s)
-        self.mask(s, visit, block)
+        self.score(s, visit, stop)
         # Waiting for PV inside a branch first keeps ptxas from hoisting the wait above the exponentials.
         if cutlass.const_expr(opens):
             self.softmax.begin(s)
+            self.scoring.drop(visit.site, stop.column, s)
             if cutlass.const_expr(multiplies):
                 if carries:
                     self.pv.wait()
                     self.buffers.v.release()
                 self.pv.wait()
         else:
-            if self.softmax.update(s):
+            moved = self.softmax.update(s)
+            self.scoring.drop(visit.site, stop.column, s)
+            if moved:
                 self.pv.wait()
                 self.pv.result.scale_rows(self.softmax.rescale)
             self.pv.wait()
@@ -95,8 +99,13 @@ class Pipelined(Consumer):
         self.p.assign(s.rounded(self.pv.dtype))
         self.pending[0] = width
 
-    def score(self, s: Accumulator) -> None:
-        """Products of Q and K need nothing more to be scores."""
+    def finish(self, half: int, box: Box, used: Boolean, counts_sink: Boolean | bool = True) -> Float32:
+        """Ends a row: leaves its normaliser in the softmax's `rescale`, and returns its LSE."""
+        lse, head = self.softmax.finish(half, used), self.rows.at(box, half).head
+        self.softmax.rescale[half], lse = self.scoring.finish(
+            self.softmax.rescale[half], lse, head, used & counts_sink
+        )
+        return lse
 
     @jit
     def _drain(self) -> None:
@@ -124,7 +133,7 @@ class Pipelined(Consumer):
         share = self.share(work)
         box = work.target(share)
         for half in HALVES:
-            lse = self.softmax.finish(half, self.rows.positions[half] < share.used)
+            lse = self.finish(half, box, self.rows.positions[half] < share.used)
             self.lse.write(self.rows.at(box, half), lse, self.rows.inside(box, half))
 
     def _write(self) -> None:

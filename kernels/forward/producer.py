@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr
+from cutlass import Constexpr, Int32
 
 from flash3.kernels.config import Tiling, Variant
 from flash3.kernels.forward.layout import Buffers
 from flash3.kernels.forward.sources import Blocks, Queries
 from flash3.kernels.hopper.dsl import jit
 from flash3.kernels.hopper.ring import Queue, TileRing
+from flash3.kernels.sparse import Sparse
 from flash3.kernels.work import Dispatcher, Partition, Share, Work
 
 
@@ -32,6 +33,7 @@ def follow(queue: Queue, tasks: Constexpr[list[Callable[[Any], None]]]) -> None:
 class Producer:
     partition: Partition
     buffers: Buffers
+    sparse: Sparse | None
     variant: Constexpr[Variant]
     tiling: Constexpr[Tiling]
 
@@ -53,7 +55,9 @@ class Producer:
 
     def _announce(self, dispatcher: Dispatcher) -> Work:
         work = dispatcher.claim()
-        work = work.aligned(self.tiling.block_keys) if self.variant.format else work
+        size = self.tiling.block_keys
+        work = work.aligned(size if self.variant.format else self.variant.features.alignment(size))
+        work = self.sparse.prune(work) if self.sparse else work
         self.buffers.queue.put(work)
         return work
 
@@ -61,8 +65,13 @@ class Producer:
     def load_blocks(self, source: Constexpr[Blocks], work: Work) -> None:
         """Last block first: it is the one that the mask cuts, and near keys tend to hold the maximum."""
         size = self.tiling.block_keys
-        for block in cutlass.range(work.blocks(size) - 1, -1, -1, unroll=1):
-            source.load(work, work.begin + block * size)
+        if cutlass.const_expr(self.sparse is None):
+            for block in cutlass.range(work.blocks(size) - 1, -1, -1, unroll=1):
+                source.load(work, work.begin + block * size)
+        else:
+            self.sparse.start(work)
+            for _ in cutlass.range(work.steps, unroll=1):
+                source.load(work, self.sparse.next(work, Int32(0)).column)
 
     @jit
     def _load_share(self, q: Constexpr[Queries], ring: Constexpr[TileRing], work: Work, share: Share) -> None:

@@ -29,12 +29,18 @@ class Promoting(Consumer):
     scales: Scales
     scale: Float32  # of the softmax
     o: Accumulator
+    row_scales: cute.Tensor
+    shifts: cute.Tensor  # what centring took from the products, if they need it back
 
     def begin(self) -> None:
         work = self.buffers.queue.recall(0)
         box = work.source(self.share(work), work.head)
-        rows = [(self.rows.at(box, half), self.rows.inside(box, half)) for half in HALVES]
-        self.softmax.begin([self.scales.rows.read(*row, default=1.0) for row in rows])
+        for half in HALVES:
+            row = self.rows.at(box, half), self.rows.inside(box, half)
+            self.row_scales[half] = self.scales.rows.read(*row, default=1.0)
+            if self._needs_true_scores:
+                self.shifts[half] = self.scales.shifts.read(*row)
+        self.softmax.begin()
         self.o.clear()
 
     @jit
@@ -42,17 +48,17 @@ class Promoting(Consumer):
         self.buffers.k.wait()
         qk = self.issue_qk(width)
         k_scale, v_scale = self.scales.of_stage()
+        stop = self.stop(visit, block)
         qk.wait()
-        s, scale = qk.result, k_scale * self.scale
+        s = qk.result
         if cutlass.const_expr(self.variant.format == "int8"):
             s.assign([Float32(score.bitcast(Int32)) for score in s.values()])
-        if cute.arch.vote_any_sync(scale < 0.0):  # the vote tells the compiler that all lanes agree
-            s.scale(-1.0)
+        units = self._descale(s, k_scale)
         self.release_qk(block, opens)
-        self.mask(s, visit, block)
+        self.score(s, visit, stop)
 
         self.turns.take(visit.in_turns)
-        weights = self.softmax.update(s, cute.math.abs(scale), self.o)
+        weights = self.softmax.update(s, units, self.o)
         p = codes_to_operand(s)
         self.turns.give(visit.in_turns)
 
@@ -64,6 +70,27 @@ class Promoting(Consumer):
     def end(self, visit: Visit) -> None:
         if visit.has_rows:
             self._write()
+
+    @property
+    def _needs_true_scores(self) -> bool:
+        return self.variant.features.softcap or self.variant.features.alibi
+
+    @jit
+    def _descale(self, s: Accumulator, k_scale: Float32) -> list[Float32]:
+        """Returns the unit of each row's scores, which is positive. The softmax applies it at no cost."""
+        if cutlass.const_expr(self._needs_true_scores):
+            self._restore(s, k_scale)
+            return [self.scoring.unit] * 2
+        scale = k_scale * self.scale
+        if cute.arch.vote_any_sync(scale < 0.0):  # the vote tells the compiler that all lanes agree
+            s.scale(-1.0)
+        return [self.row_scales[half] * cute.math.abs(scale) for half in HALVES]
+
+    def _restore(self, s: Accumulator, k_scale: Float32) -> None:
+        sign = select(self.scale < 0.0, -1.0, 1.0)
+        for half in HALVES:
+            factor, shift = sign * self.row_scales[half] * k_scale, sign * self.shifts[half]
+            s.set_row(half, [product * factor + shift for product in s.row(half)])
 
     def _promote(self, p: Packed, keys: int, factors: list[Float32]) -> list[Float32]:
         """O += factors * P V. Returns P's row sums, which come from the columns of ones that follow V's."""
@@ -84,9 +111,12 @@ class Promoting(Consumer):
         for half in HALVES:
             row, inside = self.rows.at(box, half), self.rows.inside(box, half)
             used = self.rows.positions[half] < share.used
-            normalisers[half], lse = self.softmax.finish(half, used)
-            shift = self.scales.shifts.read(row, inside & used & (self.lse.address != 0))
-            self.lse.write(row, select(normalisers[half] == 0.0, lse, lse + shift * self.scale), inside)
+            normaliser, lse = self.softmax.finish(half, used)
+            if not self._needs_true_scores:
+                shift = self.scales.shifts.read(row, inside & used & self.softmax.needs_lse)
+                lse = select(normaliser == 0.0, lse, lse + shift * self.scale)
+            normalisers[half], lse = self.scoring.finish(normaliser, lse, row.head, used)
+            self.lse.write(row, lse, inside)
         self.o.scale_rows(normalisers)
         live = [~(normalisers[half] == 0.0) for half in HALVES]
         self.output.write(box, self.o.finished(self.variant.dtype, live))

@@ -84,6 +84,11 @@ class Accumulator:
     def allocate(columns: int, value: float | None = None) -> "Accumulator":
         return Accumulator(registers(columns // 2, Float32, value), columns)
 
+    def copy(self) -> "Accumulator":
+        copy = Accumulator.allocate(self.columns)
+        copy.assign(self.values())
+        return copy
+
     def values(self) -> list[Float32]:
         return [self.data[i] for i in range(self.columns // 2)]
 

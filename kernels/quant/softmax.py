@@ -35,7 +35,6 @@ from flash3.kernels.softmax import (
 class BlockSoftmax:
     """The state of this thread's two rows. A level is a scaled score, times log2(e)."""
 
-    row_scale: cute.Tensor
     reference: cute.Tensor  # the level at which a block weighs 1
     total: cute.Tensor  # of the rounded weights
     true_total: cute.Tensor  # this thread's share of it
@@ -44,21 +43,21 @@ class BlockSoftmax:
 
     @staticmethod
     def create(needs_lse: Boolean, lazy: bool) -> "BlockSoftmax":
-        row_scale, reference, total, true_total = (registers(2, Float32, 0) for _ in range(4))
-        return BlockSoftmax(row_scale, reference, total, true_total, needs_lse, HEADROOM * lazy)
+        reference, total, true_total = (registers(2, Float32, 0) for _ in range(3))
+        return BlockSoftmax(reference, total, true_total, needs_lse, HEADROOM * lazy)
 
-    def begin(self, row_scales: list[Float32]) -> None:
+    def begin(self) -> None:
         for half in HALVES:
-            self.row_scale[half], self.reference[half] = row_scales[half], LOWEST
+            self.reference[half] = LOWEST
             self.total[half] = self.true_total[half] = 0.0
 
     @jit
-    def update(self, s: Accumulator, scale: Float32, o: Accumulator) -> list[Float32]:
+    def update(self, s: Accumulator, units: list[Float32], o: Accumulator) -> list[Float32]:
         """Turns a block's scores into codes, rescales O if need be, and returns the block's weight."""
         factors, peaks, offsets = registers(2, Float32), registers(2, Float32), registers(2, Float32)
         usual = ~self.needs_lse
         for half in cutlass.range_constexpr(2):
-            factors[half] = cute.arch.fmax(self.row_scale[half] * (scale * LOG2E), TINY_SCALE, nan=True)
+            factors[half] = cute.arch.fmax(units[half] * LOG2E, TINY_SCALE, nan=True)
             peaks[half] = _extreme(s, half, cutlass.max)
             offsets[half] = _level(peaks, factors, half)
             ceiling = cute.arch.fmin(self.reference[half] + self.headroom, FUSED_LIMIT)

@@ -17,6 +17,7 @@ from flash3.kernels.hopper.tma import Box
 from flash3.kernels.serving.layout import Addresses, Geometry
 from flash3.kernels.serving.partials import Partials
 from flash3.kernels.serving.splits import Split, slabs_of
+from flash3.kernels.sparse import Stop
 from flash3.kernels.work import Share
 
 
@@ -45,9 +46,10 @@ class Cached(Pipelined):
             self.descales[1] = geometry.v_descale.read(at.v_descale, *head)
             self.descales[0] = q * k * geometry.sign
 
-    def score(self, s: Accumulator) -> None:
+    def score(self, s: Accumulator, visit: Visit, stop: Stop) -> None:
         if self.variant.cache == "e4m3":
             s.scale(self.descales[0])
+        super().score(s, visit, stop)
 
     @jit
     def end(self, visit: Visit) -> None:
@@ -55,28 +57,30 @@ class Cached(Pipelined):
         share, lses = self.share(work), registers(2, Float32)
         if self.pending[0] > 0:
             self.pv.issue(self.p, self.buffers.v.wait(), self.pending[0], self.tiling.widths)
-            self._find_lses(lses, share, faulty)
+            self._find_lses(lses, work, share, faulty)
             self.pv.wait()
             self.buffers.v.release()
         else:
-            self._find_lses(lses, share, faulty)
+            self._find_lses(lses, work, share, faulty)
         self.pending[0] = 0
         if visit.has_rows:
-            self._normalise_rows(lses)
+            self._normalise_rows()
             if work.count == 1:
                 self._write_whole(work.target(share), lses)
             else:
                 self._write_split(work, share, lses)
 
-    def _find_lses(self, lses: cute.Tensor, share: Share, faulty: Int32) -> None:
+    def _find_lses(self, lses: cute.Tensor, work: Split, share: Share, faulty: Int32) -> None:
         for half in HALVES:
             self.softmax.total[half] = select(faulty == 0, self.softmax.total[half], math.nan)
-            lses[half] = self.softmax.finish(half, self.rows.positions[half] < share.used)
+            lses[half] = self.finish(
+                half, work.target(share), self.rows.positions[half] < share.used, work.index == 0
+            )
 
-    def _normalise_rows(self, lses: cute.Tensor) -> None:
+    def _normalise_rows(self) -> None:
         for half in HALVES:
             factor, o = self.softmax.rescale[half] * self.descales[1], self.pv.result
-            o.set_row(half, [select(lses[half] == -math.inf, 0.0, x * factor) for x in o.row(half)])
+            o.set_row(half, [select(self.softmax.rescale[half] == 0.0, 0.0, x * factor) for x in o.row(half)])
 
     def _write_whole(self, box: Box, lses: cute.Tensor) -> None:
         for half in HALVES:

@@ -29,7 +29,7 @@ from flash3.kernels.hopper.dsl import (
 )
 from flash3.kernels.hopper.ring import PAIR_BARRIER, Queue, TileRing
 from flash3.kernels.hopper.tma import Tma, describe
-from flash3.kernels.mask import Band, Window
+from flash3.kernels.mask import Window
 from flash3.kernels.output import Staged
 from flash3.kernels.sequence import Sequences
 from flash3.kernels.serving.cache import Cache
@@ -40,6 +40,7 @@ from flash3.kernels.serving.pages import Pages
 from flash3.kernels.serving.queries import LatentQueries, WidenedQueries
 from flash3.kernels.serving.splits import Split, Splitter, portion
 from flash3.kernels.serving.widener import Widener, narrow_ring, narrow_tiles
+from flash3.kernels.terms import Terms
 
 NOTICE = 1  # blocks still to load when the next item is claimed
 
@@ -51,7 +52,13 @@ class Serving:
 
     @jit
     def launch(
-        self, geometry: Geometry, at: Addresses, requests: Requests, counters: Int64, stream: CUstream
+        self,
+        geometry: Geometry,
+        at: Addresses,
+        requests: Requests,
+        terms: Terms | None,
+        counters: Int64,
+        stream: CUstream,
     ) -> None:
         packing = geometry.partition.packing
         kernel = self.flash3_serving(
@@ -63,6 +70,7 @@ class Serving:
             geometry,
             at,
             Cache(geometry.paging, requests),
+            terms,
             counters,
         )
         others, size = self.tiling.warpgroups + self._wideners, self.tiling.shared_bytes(self.variant)
@@ -79,9 +87,12 @@ class Serving:
         geometry: Geometry,
         at: Addresses,
         cache: Cache,
+        terms: Terms | None,
         counters: Int64,
     ) -> None:
-        variant, tiling, partition = self.variant, self.tiling, geometry.partition
+        variant, tiling = self.variant, self.tiling
+        partition = geometry.partition.chunked(terms, variant.features)
+        geometry = geometry._replace(partition=partition)
         warps, arena = 4 * (1 + tiling.warpgroups + self._wideners), Arena(tiling.shared_bytes(variant))
         buffers, k_tiles, v_tiles = self._allocate(arena)
         verdicts = Queue.create(arena, Verdict, readers=4 * tiling.warpgroups)
@@ -95,7 +106,7 @@ class Serving:
         queries = Sequences(partition.batch, geometry.q.rows, cache.at.cu_seqlens_q, cache.at.seqused_q)
         splitter = Splitter.create(arena, geometry, queries, cache, counters, variant, tiling)
         splitter.weigh(k_tiles.first.address, warps)  # before any block is loaded there
-        producer = Producer(partition, buffers, variant, tiling)
+        producer = Producer(partition, buffers, None, variant, tiling)
         consumer_registers, producer_registers = tiling.registers(variant)
         role = warp()
         if role < 4:
@@ -111,7 +122,9 @@ class Serving:
                 follow(buffers.queue, [producer.query_loader(q), inspect])
         elif role < 4 + 4 * tiling.warpgroups:
             cute.arch.setmaxregister_increase(consumer_registers)
-            self._consumer((role >> 2) - 1, geometry, at, buffers, verdicts, relay, out_map, counters).run()
+            self._consumer(
+                (role >> 2) - 1, geometry, at, terms, buffers, verdicts, relay, out_map, counters
+            ).run()
         elif cutlass.const_expr(self._wideners):
             cute.arch.setmaxregister_decrease(WIDENER_REGISTERS)
             index = (role >> 2) - 1 - tiling.warpgroups
@@ -144,6 +157,7 @@ class Serving:
         index: Int32,
         geometry: Geometry,
         at: Addresses,
+        terms: Terms | None,
         buffers: Buffers,
         verdicts: Queue,
         relay: Relay | None,
@@ -161,9 +175,10 @@ class Serving:
                 buffers.out.nth(index),
                 index,
             )
+        common = Consumer.parts(index, geometry, buffers, at.out, at.lse, staged, terms, variant, tiling)
         return (partial(Latent, relay=relay) if relay else Cached)(
-            **Consumer.parts(index, geometry, buffers, at.out, at.lse, staged, variant, tiling),
-            **Pipelined.state(geometry.scale, variant, tiling),
+            **common,
+            **Pipelined.state(common["scoring"].unit, variant, tiling),
             geometry=geometry,
             at=at,
             counters=counters + 4,  # after the tickets'
@@ -206,6 +221,6 @@ def _ask(when: Boolean) -> None:
 def _inspect(cache: Cache, window: Window, verdicts: Queue, work: Split) -> None:
     """Every tile checks all the keys that its request sees. Splits share that, as NaN survives a merge."""
     span = cache.span(work.sequence)
-    first, last = Band.at(window, Int32(0), work.used, span.used).reach(work.used)
+    first, last = window.band(Int32(0), work.used, span.used).reach(work.used)
     begin, end = (span.start + first + key for key in portion(last - first, work.index, work.count))
     verdicts.put(Verdict(Int32((span.rows > span.used) | cache.lacks(work.entry, begin, end))))

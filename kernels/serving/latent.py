@@ -72,7 +72,7 @@ class Latent(Cached):
         qv.wait()
         s = qv.result
         self.release_qk(block, opens)
-        self.mask(s, visit, block)
+        self.score(s, visit, self.stop(visit, block))
         if cutlass.const_expr(opens):
             self.softmax.begin(s)
         elif self.softmax.update(s):

@@ -9,7 +9,6 @@ from flash3.kernels.hopper.dsl import jit, ptx, select
 from flash3.kernels.hopper.ring import TileRing
 from flash3.kernels.hopper.tile import ROW_BYTES, Tile
 from flash3.kernels.hopper.tma import Box, Tma
-from flash3.kernels.mask import Band
 from flash3.kernels.schedule import WARP
 from flash3.kernels.serving.cache import Cache
 from flash3.kernels.serving.layout import Geometry
@@ -33,7 +32,7 @@ class Pages:
     def load(self, work: Split, key: Int32) -> None:
         slot, count = work.walked_start + key, cutlass.min(work.end - key, self.tiles.first.rows)
         partition, alignment = self.geometry.partition, self.geometry.alignment
-        early = Band.at(partition.window, work.position, work.used, work.walked_used).low - key
+        early = partition.window.band(work.position, work.used, work.walked_used).begin(0) - key
         # Keys that no other tile reads come from DRAM, which is fastest with few loads in flight.
         read_once, ring = work.rows <= partition.order.tile_rows, self.tiles.ring
         ring.wait_behind(select(read_once, self.geometry.in_flight, ring.stages))

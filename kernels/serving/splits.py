@@ -16,25 +16,19 @@ from flash3.kernels.schedule import WARP, Assignment, Schedule, Tally
 from flash3.kernels.sequence import Packing, Sequences
 from flash3.kernels.serving.cache import Cache
 from flash3.kernels.serving.layout import Geometry
-from flash3.kernels.work import Dispatcher, Partition, Share, Work
+from flash3.kernels.work import Dispatcher, Portion, Work
 
 GOOD_FIT = 0.85  # share of the CTAs' time that is spent on keys
 
 
 @dataclass(frozen=True)
-class Split(Work):
+class Split(Portion):
     """A work item over one of several ranges of its tile's keys."""
 
     entry: Int32  # of the cache
     index: Int32
     count: Int32
     slab: Int32  # where the tile's partial results start
-
-    def share(self, rank: Int32 | int, partition: Partition) -> Share:
-        share = super().share(rank, partition)
-        return replace(
-            share, begin=cutlass.max(share.begin, self.begin), end=cutlass.min(share.end, self.end)
-        )
 
 
 def portion(total: Int32, index: Int32, count: Int32) -> tuple[Int32, Int32]:
@@ -136,9 +130,9 @@ class Splitter:
 
     def _measure(self, request: Int32) -> tuple[Int32, Int32, Int32]:
         """The request's queries, its tiles, and the most keys that one of those walks."""
-        (left, right), order = self.geometry.partition.window, self.geometry.partition.order
+        window, order = self.geometry.partition.window, self.geometry.partition.order
         keys, queries = self.cache.span(request).used, self.tiles.schedule.sequences.span(request)
-        keys = cutlass.min(keys, left + right + cutlass.min(queries.used, order.tile_rows))
+        keys = cutlass.min(keys, window.width + cutlass.min(queries.used, order.tile_rows))
         tiles = ceil_div(queries.rows, order.tile_rows) * order.units
         return queries.rows, tiles, select(queries.used > 0, keys, 0)
 
