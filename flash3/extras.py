@@ -84,6 +84,9 @@ def with_extras(problem: Problem, extras: Extras, kv_dtype: torch.dtype, tree: b
         sinks=extras.sinks is not None,
         mask_dtype=None if extras.attn_mask is None else extras.attn_mask.dtype,
         block_size=extras.block_size,
+        masks_by_head=any(
+            x is not None and x.shape[-3:-2].numel() > 1 for x in (extras.attn_mask, extras.blocks)
+        ),
     )
 
 

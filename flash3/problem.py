@@ -107,6 +107,7 @@ class Problem:
     sinks: bool = False
     mask_dtype: torch.dtype | None = None  # of attn_mask. Only the portable path gets float64
     block_size: int = 0  # 64 or 128, or 0 without a block mask
+    masks_by_head: bool = False  # attn_mask or the block mask differs from head to head
 
     @property
     def is_8bit(self) -> bool:

@@ -18,32 +18,38 @@ class MaskTensor:
     dtype: Constexpr[str]
 
     @jit
-    def read(self, site: Site, block: Int32, width: Constexpr[int]) -> list[list[Int32 | Float32]]:
-        """Each row's values: floats of a bias, or integers that are 0 where a key is hidden.
+    def read(
+        self, site: Site, block: Int32, width: Constexpr[int], halves: Constexpr[tuple[int, ...]] = HALVES
+    ) -> list[list[Int32 | Float32]]:
+        """These rows' values: floats of a bias, or integers that are 0 where a key is hidden.
 
         Where the mask has no entry, a key is neither biased nor hidden.
         """
-        words = registers(width // (2 if self.dtype == "f32" else 4), Int32)
+        words = registers(len(halves) * width // (4 if self.dtype == "f32" else 8), Int32)
         if cutlass.const_expr(site.transposed):
-            self._fill(words, site, block, width, paired=False)
+            self._fill(words, site, block, width, halves, paired=False)
         elif (self.terms.settings.mask_pairs != 0) & ((block + site.first_key) & 1 == 0):
-            self._fill(words, site, block, width, paired=True)
+            self._fill(words, site, block, width, halves, paired=True)
         else:
-            self._fill(words, site, block, width, paired=False)
-        return self._decode(words)
+            self._fill(words, site, block, width, halves, paired=False)
+        return self._decode(words, width // 4)
 
     def hide(self, s: Accumulator, site: Site, block: Int32, hidden: float) -> None:
-        for half, flags in enumerate(self.read(site, block, s.columns)):
+        """A row at a time, which spares registers for the steps that need no test."""
+        for half in HALVES:
+            (flags,) = self.read(site, block, s.columns, (half,))
             s.set_row(
                 half, [select(flag == 0, hidden, x) for flag, x in zip(flags, s.row(half), strict=True)]
             )
 
-    def _fill(self, words: cute.Tensor, site: Site, block: Int32, width: int, paired: bool) -> None:
+    def _fill(
+        self, words: cute.Tensor, site: Site, block: Int32, width: int, halves: tuple[int, ...], paired: bool
+    ) -> None:
         """Values of up to 16 bits go two to a word, which halves the registers that a block takes."""
         bits, loaded = BITS[self.dtype], []
         first = site.column(block) + (0 if site.transposed else site.first_key)
         limit = site.columns if site.transposed else self.terms.settings.mask_keys
-        for half in HALVES:
+        for half in halves:
             offset, stride = site.locate(self.terms.settings.mask, half, block)
             for column in own_columns(width)[:: 1 + paired]:
                 address = self.terms.at.mask + offset + (column * bits // 8 if paired else stride * column)
@@ -59,7 +65,7 @@ class MaskTensor:
         code = f"@${count + 1} ld.global.nc.{kind} {target}, [${count}];"
         return ptx(code, address, wanted, updates=[Int32(absent)] * count)
 
-    def _decode(self, words: cute.Tensor) -> list[list[Int32 | Float32]]:
+    def _decode(self, words: cute.Tensor, size: int) -> list[list[Int32 | Float32]]:
         loaded = [words[i] for i in range(cute.size(words))]
         if self.dtype == "bool":
             values = [word & byte for word in loaded for byte in (0xFF, 0xFF00)]
@@ -67,7 +73,7 @@ class MaskTensor:
             values = (
                 [x.bitcast(Float32) for x in loaded] if self.dtype == "f32" else unpack(loaded, self.dtype)
             )
-        return [values[: len(values) // 2], values[len(values) // 2 :]]
+        return [values[i : i + size] for i in range(0, len(values), size)]
 
 
 def add_bias_gradient(terms: Terms, ds: Accumulator, site: Site, block: Int32, fixed_point: bool) -> None:

@@ -6,6 +6,7 @@ and the softmax multiplies by `unit`.
 
 import math
 from dataclasses import dataclass
+from typing import Any, cast
 
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
@@ -24,7 +25,7 @@ from flash3.kernels.work import Share, Work
 
 @dataclass(frozen=True)
 class Scoring:
-    terms: Terms | None
+    terms: Terms  # None, as is every Site, if the kernel has no features
     scale: Float32
     dropout: Dropout | None
     features: Constexpr[Features]
@@ -33,7 +34,7 @@ class Scoring:
 
     @staticmethod
     def create(
-        terms: Terms | None, scale: Float32, features: Features, dtype: str, transposed: bool = False
+        terms: Any, scale: Float32, features: Features, dtype: str, transposed: bool = False
     ) -> "Scoring":
         if features.alibi:  # slopes are divided by it
             scale = select(cute.math.abs(scale) < TINY_SCALE, TINY_SCALE, scale)
@@ -52,9 +53,9 @@ class Scoring:
     def keep_scale(self) -> Float32:
         return self.terms.settings.keep_scale if self.dropout else Float32(1.0)
 
-    def site(self, work: Work, share: Share, rows: OwnRows, head: Int32) -> Site | None:
-        if self.terms is None:
-            return None
+    def site(self, work: Work, share: Share, rows: OwnRows, head: Int32) -> Site:
+        if not self.features:
+            return cast(Site, None)
         settings, heads = self.terms.settings, [head + own for own in rows.heads]
         lag = work.used - work.walked_used if self.transposed else work.walked_used - work.used
         live = [(own < share.used) & (work.sequence >= 0) for own in rows.positions]
@@ -69,7 +70,7 @@ class Scoring:
             work.sequence, heads, positions, live, slopes, lag, work.walked_used, first_key, self.transposed
         )
 
-    def apply(self, s: Accumulator, site: Site | None, block: Int32) -> list[Float32] | None:
+    def apply(self, s: Accumulator, site: Site, block: Int32) -> list[Float32] | None:
         """Returns the softcap's tanh, from which `chain` takes its derivative."""
         capped, unit = None, self.scale
         if self.features.softcap:
@@ -90,14 +91,14 @@ class Scoring:
             s.set_row(half, [x - slope * cute.math.abs(diagonal - column) for x, column in columns])
         return capped
 
-    def chain(self, ds: Accumulator, site: Site | None, block: Int32, capped: list[Float32] | None) -> None:
+    def chain(self, ds: Accumulator, site: Site, block: Int32, capped: list[Float32] | None) -> None:
         """Turns the gradient of the scores into that of the scaled products."""
         if self.features.dbias and not self.transposed:
             add_bias_gradient(self.terms, ds, site, block, fixed_point=self.features.dbias == "fixed")
         if capped:
             ds.assign([x * (1.0 - tanh * tanh) for x, tanh in zip(ds.values(), capped, strict=True)])
 
-    def drop(self, site: Site | None, block: Int32, *matrices: Accumulator) -> None:
+    def drop(self, site: Site, block: Int32, *matrices: Accumulator) -> None:
         if self.dropout:
             self.dropout.apply(site, block, *matrices)
 
@@ -121,7 +122,7 @@ def hide_masked(
     s: Accumulator,
     scoring: Scoring,
     sparse: Sparse | None,
-    site: Site | None,
+    site: Site,
     stop: Stop,
     hidden: Constexpr[float],
 ) -> None:

@@ -1,7 +1,7 @@
 """Where each sequence lies, and how query heads that share a KV head share a tile."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64
@@ -37,6 +37,10 @@ class Span(NamedTuple):
     start: Int32
     rows: Int32
     used: Int32
+
+
+class Spans(Protocol):
+    def span(self, index: Int32, /) -> Span: ...
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ Both are known by cell: 64 queries by 64 keys. A lane looks at the cells of one 
 steps. Every role scans for itself, from the same bytes, so all take the same steps.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
@@ -60,7 +60,7 @@ class Sparse:
         heads: Int32 | None = None,
     ) -> "Sparse | None":
         """`heads` is given if rows are keys."""
-        if not features.sparse:
+        if terms is None or not features.sparse:
             return None
         cursor, transposed = registers(3, Int32, 0), heads is not None
         return Sparse(
@@ -72,10 +72,13 @@ class Sparse:
         steps = Int32(0)
         for first in cutlass.range(0, select(work.sequence < 0, 0, self._count(work)), WARP, unroll=1):
             steps += Int32(cute.arch.popc(self._scan(work, first, Int32(0))[0]))
-        return Pruned(*vars(replace(work, end=select(steps > 0, work.end, work.begin))).values(), steps)
+        return Pruned(**vars(work) | {"end": select(steps > 0, work.end, work.begin)}, steps=steps)
 
-    def start(self, work: Work) -> None:
+    def start(self, work: Work) -> Int32:
+        """Returns the number of steps."""
+        assert isinstance(work, Pruned)
         self.cursor[0], self.cursor[1] = self._count(work), 0
+        return work.steps
 
     @jit
     def next(self, work: Work, rank: Int32) -> Stop:

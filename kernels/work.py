@@ -5,7 +5,7 @@ and dQ passes own queries and walk keys; the dK and dV passes do the opposite, w
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
@@ -15,7 +15,7 @@ from flash3.kernels.hopper.dsl import ceil_div, divide, registers, select
 from flash3.kernels.hopper.tma import Box
 from flash3.kernels.mask import Band, ChunkedWindow, Window
 from flash3.kernels.schedule import Assignment, Order, Schedule
-from flash3.kernels.sequence import Packing, Sequences, Span
+from flash3.kernels.sequence import Packing, Sequences, Span, Spans
 from flash3.kernels.terms import Terms
 
 
@@ -31,7 +31,9 @@ class Partition(NamedTuple):
     def chunked(self, terms: Terms | None, features: Features, transposed: bool = False) -> "Partition":
         if not features.chunk:
             return self
-        return self._replace(window=ChunkedWindow(*self.window, terms.settings.chunk, transposed))
+        return self._replace(
+            window=cast(Window, ChunkedWindow(*self.window, terms.settings.chunk, transposed))
+        )
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ class Portion(Work):
 class Dispatcher:
     partition: Partition
     schedule: Schedule
-    walked: Sequences
+    walked: Spans
     lead: cute.Tensor
     warpgroups: Constexpr[int]
 

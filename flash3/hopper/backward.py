@@ -1,24 +1,28 @@
 """Launches the kernels of the backward pass."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from flash3.hopper import cache, compiler, plan
+from flash3.hopper.dbias import BiasGradient, fixed_point_unit
 from flash3.hopper.operands import addresses, blank, launching, layout, row_layout, trimmed, walkable
+from flash3.hopper.terms import TermsPass
 from flash3.kernels.backward.bookends import Bookend
 from flash3.kernels.backward.kernel import Backward
 from flash3.kernels.backward.layout import Geometry
 from flash3.kernels.backward.workspace import GROUP
 from flash3.kernels.config import Sweep, Variant
-from flash3.problem import Gradients, Lengths, Problem
+from flash3.problem import Gradients, Lengths, Problem, Terms
 
 BOOKEND_WARPS = 24  # an SM
 
 
 def kernels_of(variant: Variant, sweeps: tuple[Sweep, ...]) -> list[Backward | Bookend]:
-    kernels: list[Backward | Bookend] = [Backward(variant, sweep) for sweep in sweeps]
+    others = replace(variant, features=replace(variant.features, dbias=""))  # the sweep for dq sums it
+    kernels: list[Backward | Bookend] = [Backward(others if x.owns_keys else variant, x) for x in sweeps]
     if sweeps[0].shares_dq:
         return [Bookend(variant, closes=False), *kernels, Bookend(variant, closes=True)]
     return kernels
@@ -40,6 +44,8 @@ class BackwardPass:
         self.parts = key_cut.packing[2]
         self.slots = plan.slots(problem.batch, problem.rows_q, problem.packed_q, GROUP)
         self.workspace_size = sweeps[0].shares_dq * problem.heads * self.slots[0] * GROUP * variant.dim
+        self.features = variant.features
+        self.terms = TermsPass(problem, variant.features) if variant.features else None
         self.geometries: dict[tuple[object, ...], Any] = {}
 
     def __call__(
@@ -52,25 +58,43 @@ class BackwardPass:
         lse: Tensor,
         dlse: Tensor | None,
         lengths: Lengths,
+        terms: Terms | None,
     ) -> Gradients:
         inputs = [walkable(x) for x in (q, k, v, out, dout)]
         dq = blank(q, q.shape)
         dk, dv = (blank(x, (*x.shape[:-2], x.shape[-2] * self.parts, x.shape[-1])) for x in (k, v))
         lse, dlse = lse.contiguous(), dlse if dlse is None else dlse.contiguous()
         delta, workspace = torch.empty_like(lse), lse.new_empty(self.workspace_size)
+        if self.features.sparse or self.features.dropout:  # tiles of keys may walk rows that dq's sweep skips
+            delta.zero_()
+        dbias = self._bias_gradient(terms, dout, v, out, dlse)
+        buffers = (dbias.buffer, dbias.unit) if dbias else ()
+        arguments, _held = self.terms(terms, *buffers) if self.terms else (None, None)
         tensors = (*inputs, dq, dk, dv)
         pointers = (*addresses((*tensors, lse, dlse, delta, workspace)), *addresses(lengths))
 
         strides = tuple(x.stride() for x in inputs)
         with cache.geometry(self.geometries, strides, lambda: self._geometry(tensors)) as geometry:
-            launching(self.problem.device, self._launch, geometry, pointers)
+            launching(self.problem.device, self._launch, geometry, pointers, arguments)
         dk, dv = self._summed(dk), self._summed(dv)
-        return Gradients(trimmed(dq, q), trimmed(dk, k), trimmed(dv, v), None, delta)
+        return Gradients(
+            trimmed(dq, q), trimmed(dk, k), trimmed(dv, v), dbias.result(dq) if dbias else None, delta
+        )
 
-    def _launch(self, geometry: Any, pointers: tuple[int, ...], counter: int, stream: int) -> None:
+    def _launch(
+        self, geometry: Any, pointers: tuple[int, ...], terms: Any, counter: int, stream: int
+    ) -> None:
         at = compiler.constant((*pointers, counter))
         for launcher, cut in self.launches:
-            launcher(geometry, cut, at, stream)
+            launcher(geometry, cut, at, terms, stream)
+
+    def _bias_gradient(
+        self, terms: Terms | None, dout: Tensor, v: Tensor, out: Tensor, dlse: Tensor | None
+    ) -> BiasGradient | None:
+        if not self.features.dbias or terms is None or (bias := terms.attn_mask) is None:
+            return None
+        fixed = self.features.dbias == "fixed"
+        return BiasGradient(bias, fixed_point_unit(self.problem, bias, dout, v, out, dlse) if fixed else None)
 
     def _geometry(self, tensors: tuple[Tensor, ...]) -> Geometry:
         others = row_layout(self.problem), self.slots, self.problem.scale

@@ -1,4 +1,4 @@
-"""The buffer in which the backward pass sums a bias's gradient over the axes that the bias is broadcast along."""
+"""The buffer in which the backward pass sums a bias's gradient over its broadcast axes."""
 
 import torch
 from torch import Tensor
@@ -9,26 +9,25 @@ from flash3.problem import Problem
 FIXED_TOP = 2.0**62
 
 
-def terms_of_each_sum(problem: Problem, bias: Tensor) -> int:
-    return problem.batch * problem.heads * problem.rows_q * problem.rows_k // bias.numel()
-
-
 class BiasGradient:
-    """Keys go in pairs. Atomic sums of floats depend on their order, so deterministic ones are in fixed point."""
+    """Keys go in pairs. Sums of floats depend on their order, so deterministic ones are in fixed point."""
 
     def __init__(self, bias: Tensor, unit: Tensor | None) -> None:
         self.bias, self.unit = bias, unit
         shape = (*bias.shape[:-1], ceil_div(bias.shape[-1], 2), 2)
         self.buffer = bias.new_zeros(shape, dtype=torch.float32 if unit is None else torch.int64)
 
-    def result(self) -> Tensor:
+    def result(self, dq: Tensor) -> Tensor:
         keys = self.bias.shape[-1]
-        total = self.buffer.sum(-1) if keys == 1 else self.buffer.flatten(-2)[..., :keys]
-        total = total if self.unit is None else total / self.unit
+        total: Tensor = self.buffer.sum(-1) if keys == 1 else self.buffer.flatten(-2)[..., :keys]
+        if self.unit is not None:  # integers have no NaN, but dq has one if any dS was
+            total = total / self.unit.masked_fill(dq.isnan().any(), torch.nan)
         return total.to(self.bias.dtype).contiguous()
 
 
-def fixed_point_unit(problem: Problem, bias: Tensor, dout: Tensor, v: Tensor, out: Tensor, dlse: Tensor | None) -> Tensor:
+def fixed_point_unit(
+    problem: Problem, bias: Tensor, dout: Tensor, v: Tensor, out: Tensor, dlse: Tensor | None
+) -> Tensor:
     """What 1 becomes, so that no sum overflows: |dS| <= |dO . V| / (1 - p) + |dO . O| + |dLSE|."""
 
     def largest(x: Tensor) -> Tensor:
@@ -38,4 +37,5 @@ def fixed_point_unit(problem: Problem, bias: Tensor, dout: Tensor, v: Tensor, ou
     bound = largest(dout) * (largest(v) / (1 - problem.dropout) + largest(out))
     if dlse is not None:
         bound += largest(dlse[..., None])
-    return (FIXED_TOP / terms_of_each_sum(problem, bias) / bound).clamp_(max=2.0**126)
+    terms_of_a_sum = problem.batch * problem.heads * problem.rows_q * problem.rows_k // bias.numel()
+    return torch.clamp(FIXED_TOP / terms_of_a_sum / bound, max=2.0**126)

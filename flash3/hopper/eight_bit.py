@@ -27,9 +27,9 @@ class HopperEightBit(HopperPath):
         terms: Terms | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         if self.is_empty:
-            return nothing_seen(self.problem, out, need_lse)
+            return nothing_seen(self.problem, lengths, terms, out, need_lse)
         q, k, v, *scales = operands
-        return self._forward(q, k, v, lengths, out, need_lse, scales)
+        return self._forward(q, k, v, lengths, out, need_lse, terms, scales)
 
     def round_trip(self, q: Tensor, k: Tensor, v: Tensor, lengths: Lengths) -> RoundTrip:
         return (

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from flash3.hopper import cache, compiler, plan
 from flash3.hopper.operands import addresses, blank, is_walkable, launching, row_layout, tile_layout, walkable
+from flash3.hopper.terms import TermsPass
 from flash3.kernels.config import Tiling, Variant
 from flash3.kernels.forward.kernel import Forward
 from flash3.kernels.forward.layout import Geometry
 from flash3.kernels.quant.format import KEY_BLOCK
 from flash3.kernels.softmax import TINY_SCALE
-from flash3.problem import Lengths, Problem
+from flash3.problem import Lengths, Problem, Terms
 
 
 class ForwardPass:
@@ -25,6 +26,7 @@ class ForwardPass:
             problem.lse_shape,
         )
         self.launcher = cache.launcher(Forward(variant, tiling))
+        self.terms = TermsPass(problem, variant.features) if variant.features else None
         self.direct: dict[tuple[object, ...], Any] = {}  # the geometry of strides that need no copy
 
     def __call__(
@@ -35,6 +37,7 @@ class ForwardPass:
         lengths: Lengths,
         out: Tensor | None,
         need_lse: bool,
+        terms: Terms | None,
         scales: Sequence[Tensor | None] = (None, None, None),
     ) -> tuple[Tensor, Tensor | None]:
         if out is None:
@@ -42,7 +45,8 @@ class ForwardPass:
         lse = q.new_empty(self.lse_shape, dtype=torch.float32) if need_lse else None
         strides = q.stride(), k.stride(), v.stride(), out.stride()
         pointers = q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr()
-        others = addresses((lse, *lengths, *scales))
+        arguments, _held = self.terms(terms) if self.terms else (None, None)
+        others = *addresses((lse, *lengths, *scales)), arguments
         geometry = self.direct.get(strides)
         if geometry is not None and not (pointers[0] | pointers[1] | pointers[2] | pointers[3]) & 15:
             launching(self.problem.device, self.launcher, geometry, *pointers, *others)

@@ -2,19 +2,27 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from flash3.hopper import plan, tiling
+from flash3.portable.sequences import Sequences
 from flash3.problem import Gradients, Lengths, Problem, Terms
 
 
-def nothing_seen(problem: Problem, out: Tensor | None, need_lse: bool) -> tuple[Tensor, Tensor | None]:
+def nothing_seen(
+    problem: Problem, lengths: Lengths, terms: Terms | None, out: Tensor | None, need_lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The results of a call with no queries or no keys."""
     if out is None:
         out = torch.empty(problem.out_shape, dtype=problem.out_dtype, device=problem.device)
     lse = out.new_full(problem.lse_shape, -math.inf, dtype=torch.float32) if need_lse else None
+    if lse is not None and terms is not None and terms.sinks is not None:
+        used = Sequences.of_queries(problem, lengths).is_used.view(problem.out_shape[:-2])
+        lse.copy_(terms.sinks[:, None].where(used[..., None, :], lse))
     return out.zero_(), lse
 
 
@@ -23,10 +31,12 @@ class HopperPath:
         plan.check_rows(problem)
         self.problem = problem
         self.card = torch.cuda.get_device_properties(problem.device)
-        self.variant = plan.variant_of(problem.dtype, problem.dim, problem.dim_v, problem.recipe)
+        plain = plan.variant_of(problem.dtype, problem.dim, problem.dim_v, problem.recipe)
+        self.variant = replace(plain, features=plan.features_of(problem))
         self.tiling = problem.tiling or tiling.forward_tiling(self.variant, problem.sliding)
         self.tiling.check(self.variant)
         self.is_empty = 0 in (problem.batch, problem.rows_q, problem.rows_k)
+        self._backwards: dict[bool, Callable[..., Gradients]] = {}  # without a bias's gradient, and with it
 
     def describe(self) -> str:
         cut = plan.cut_queries(self.problem, self.tiling.warpgroups, self.card.multi_processor_count)
@@ -49,8 +59,8 @@ class HopperPath:
         terms: Terms | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         if self.is_empty:
-            return nothing_seen(self.problem, out, need_lse)
-        return self._forward(q, k, v, lengths, out, need_lse)
+            return nothing_seen(self.problem, lengths, terms, out, need_lse)
+        return self._forward(q, k, v, lengths, out, need_lse, terms)
 
     def backward(
         self,
@@ -67,8 +77,12 @@ class HopperPath:
     ) -> Gradients:
         if self.is_empty:
             dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
-            return Gradients(dq, dk, dv, None, torch.empty_like(lse))
-        return self._backward(dout, q, k, v, out, lse, dlse, lengths)
+            bias = terms.attn_mask if terms and need_dbias else None
+            dbias = None if bias is None else bias.new_zeros(bias.shape)
+            return Gradients(dq, dk, dv, dbias, torch.empty_like(lse))
+        if need_dbias not in self._backwards:
+            self._backwards[need_dbias] = self._load_backward(need_dbias)
+        return self._backwards[need_dbias](dout, q, k, v, out, lse, dlse, lengths, terms)
 
     @cached_property
     def _forward(self) -> Callable[..., tuple[Tensor, Tensor | None]]:
@@ -76,14 +90,16 @@ class HopperPath:
 
         return ForwardPass(self.problem, self.variant, self.tiling, self.card.multi_processor_count)
 
-    @cached_property
-    def _backward(self) -> Callable[..., Gradients]:
+    def _load_backward(self, need_dbias: bool) -> Callable[..., Gradients]:
         from flash3.hopper import cache
         from flash3.hopper.backward import BackwardPass, kernels_of
 
+        problem = self.problem
+        dbias = "" if not need_dbias else "fixed" if problem.deterministic else "float"
+        variant = replace(self.variant, features=replace(self.variant.features, sinks=False, dbias=dbias))
         # Those that other lengths would take are loaded too, so that a new shape never compiles.
-        for sweeps in tiling.backward_choices(self.variant, self.problem.deterministic):
-            for kernel in kernels_of(self.variant, sweeps):
+        for sweeps in tiling.backward_choices(variant, problem.deterministic):
+            for kernel in kernels_of(variant, sweeps):
                 cache.launcher(kernel)
-        sweeps = tiling.backward_sweeps(self.variant, self.problem)
-        return BackwardPass(self.problem, self.variant, sweeps, self.card.multi_processor_count)
+        sweeps = tiling.backward_sweeps(variant, problem)
+        return BackwardPass(problem, variant, sweeps, self.card.multi_processor_count)

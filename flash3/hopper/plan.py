@@ -8,12 +8,18 @@ from typing import NamedTuple
 import torch
 
 from flash3.cache_problem import CacheProblem
-from flash3.kernels.config import PANEL, ROWS, STEP, Variant
+from flash3.kernels.config import PANEL, ROWS, STEP, Features, Variant
 from flash3.kernels.quant.format import padded
 from flash3.problem import E4M3, Problem, out_dtype
 from flash3.recipe import Recipe
 
-DTYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", E4M3: "e4m3"}
+DTYPES = {
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    E4M3: "e4m3",
+    torch.bool: "bool",
+}
 MAX_DIM = 256
 MAX_LATENT_DIM = 512
 MIN_PIECE = 8  # keys for which a TMA copy is worth its instructions
@@ -58,6 +64,20 @@ def cache_variant(
     return Variant(DTYPES[dtype], PANEL, ceil_div(dim_v, 2 * PANEL) * 2 * PANEL, cache="latent")
 
 
+def features_of(problem: Problem, cached: bool = False) -> Features:
+    """Of the forward pass."""
+    return Features(
+        softcap=problem.softcap > 0,
+        alibi=problem.alibi,
+        chunk=problem.chunk > 0,
+        sinks=problem.sinks,
+        dropout=problem.dropout > 0,
+        mask=DTYPES[problem.mask_dtype] if problem.mask_dtype else "",
+        blocks=problem.block_size > 0,
+        sparse=_is_sparse(problem) and not cached,
+    )
+
+
 def check_rows(problem: Problem) -> None:
     if max(problem.rows_q, problem.rows_k) > MAX_ROWS:
         raise ValueError(
@@ -68,9 +88,10 @@ def check_rows(problem: Problem) -> None:
 def cut_queries(problem: Problem, warpgroups: int, sms: int) -> Cut:
     """Packs the divisor of the group that takes the fewest tiles. Of equals, the largest fits a mask best."""
     group, rows = max(problem.heads // problem.heads_kv, 1), mean_rows_q(problem)
-    heads = min(
-        _divisors(group), key=lambda heads: group // heads * ceil_div(rows, ROWS // heads * warpgroups)
-    )
+    divisors = list(_divisors(group))
+    if _is_sparse(problem):  # a warpgroup's rows must lie in one cell of the masks
+        divisors = [1] if problem.masks_by_head else [heads for heads in divisors if ROWS % heads == 0]
+    heads = min(divisors, key=lambda heads: group // heads * ceil_div(rows, ROWS // heads * warpgroups))
     units, tile_rows = problem.heads // heads, ROWS // heads * warpgroups
     tiles = units * _tiles(problem.batch, problem.rows_q, problem.packed_q, tile_rows)
     order = (units, tile_rows, 1, _tail(problem, sms))
@@ -154,6 +175,10 @@ def _tiles(batch: int, rows: int, packed: bool, tile_rows: int) -> int:
 def _window(problem: Problem) -> tuple[int, int]:
     left, right = problem.window
     return problem.rows_k if left is None else left, problem.rows_q if right is None else right
+
+
+def _is_sparse(problem: Problem) -> bool:
+    return problem.mask_dtype == torch.bool or problem.block_size > 0
 
 
 def _is_triangular(problem: Problem) -> bool:

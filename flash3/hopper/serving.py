@@ -17,6 +17,7 @@ from flash3.hopper.operands import (
     tile_layout,
     walkable,
 )
+from flash3.hopper.terms import TermsPass
 from flash3.kernels.config import SLAB, SLABS_PER_CONSUMER, Tiling, Variant
 from flash3.kernels.serving.kernel import Serving
 from flash3.kernels.serving.layout import Descale, Geometry, Paging
@@ -66,6 +67,7 @@ class ServingPass:
         stages = tiling.e4m3_stages if variant.cache == "e4m3" else tiling.stages
         self.in_flight = min(max(round(IN_FLIGHT_BYTES / block_bytes), 2), stages)
         self.launcher = cache.launcher(Serving(variant, tiling))
+        self.terms = TermsPass(attention, variant.features, problem.tree) if variant.features else None
         self.geometries: dict[tuple[object, ...], Any] = {}
         self.direct: set[tuple[object, ...]] = set()  # shapes and strides that TMA is known to walk
 
@@ -93,9 +95,10 @@ class ServingPass:
         k, v = (x.k_cache, x.v_cache) if x.k_cache.data_ptr() else (q, q)
         tensors = q, qv, k, v, result
         at = addresses((*tensors, lse, workspace, x.q_descale, x.k_descale, x.v_descale))
+        terms = self.terms(x.terms)[0] if self.terms else None
         strides = q.stride(), qv.stride(), result.stride()
         with cache.geometry(self.geometries, strides, lambda: self._geometry(tensors, x)) as geometry:
-            launching(attention.device, self.launcher, geometry, at, requests(x))
+            launching(attention.device, self.launcher, geometry, at, requests(x), terms)
         if result is not out:
             out.copy_(result[..., : out.shape[-1]])
         return out, lse

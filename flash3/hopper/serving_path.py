@@ -10,6 +10,7 @@ from torch import Tensor
 from flash3.cache_problem import CacheOperands, CacheProblem
 from flash3.hopper import plan, tiling
 from flash3.hopper.path import nothing_seen
+from flash3.problem import Lengths
 
 if TYPE_CHECKING:
     from flash3.hopper.append import AppendPass
@@ -23,9 +24,8 @@ class HopperCache:
         self.problem = replace(problem, max_splits=1) if attention.deterministic else problem
         self.sms = torch.cuda.get_device_properties(attention.device).multi_processor_count
         dtype = attention.out_dtype if problem.rotary else attention.dtype  # rotated queries have 16 bits
-        self.variant = plan.cache_variant(
-            dtype, attention.dim, attention.dim_v, problem.dtype, problem.latent
-        )
+        plain = plan.cache_variant(dtype, attention.dim, attention.dim_v, problem.dtype, problem.latent)
+        self.variant = replace(plain, features=plan.features_of(attention, cached=True))
         self.tiling = attention.tiling or tiling.serving_tiling(self.variant)
         self.tiling.check(self.variant)
         self.is_empty = 0 in (attention.batch, attention.rows_q)
@@ -48,7 +48,7 @@ class HopperCache:
         serving.check(operands)
         q = self._append(operands) if self.appends else operands.q
         if self.is_empty:
-            return nothing_seen(self.problem.attention, out, need_lse)
+            return nothing_seen(self.problem.attention, Lengths(), None, out, need_lse)
         return serving(q, operands, out, need_lse)
 
     @cached_property

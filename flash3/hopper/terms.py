@@ -22,21 +22,23 @@ def strides(x: Tensor | None) -> Strides:
     """Of a 4-D tensor."""
     if x is None:
         return Strides(0, 0, 0, 0)
-    return Strides._make(step * x.itemsize * (size > 1) for size, step in zip(x.shape, x.stride(), strict=True))
+    return Strides._make(
+        step * x.itemsize * (size > 1) for size, step in zip(x.shape, x.stride(), strict=True)
+    )
 
 
 def unexpanded(x: Tensor) -> Tensor:
-    return x.as_strided([size if step else min(size, 1) for size, step in zip(x.shape, x.stride(), strict=True)], x.stride())
-
-
-def varies_by_head(terms: Terms | None) -> bool:
-    return terms is not None and any(strides(x).head for x in (terms.attn_mask, terms.blocks))
+    return x.as_strided(
+        [size if step else min(size, 1) for size, step in zip(x.shape, x.stride(), strict=True)], x.stride()
+    )
 
 
 class TermsPass:
     def __init__(self, problem: Problem, features: Features, tree: bool = False) -> None:
         self.problem, self.tree = problem, tree
-        self.summariser = cache.launcher(summary.Summary()) if features.sparse and features.mask == "bool" else None
+        self.summariser = (
+            cache.launcher(summary.Summary()) if features.sparse and features.mask == "bool" else None
+        )
         self.settings: dict[tuple[object, ...], Any] = {}
         self.geometries: dict[tuple[object, ...], Any] = {}
 
@@ -50,10 +52,14 @@ class TermsPass:
         key = tuple(x is None or (x.shape, x.stride(), x.dtype, x.data_ptr() & 7) for x in tensors)
         if key not in self.settings:
             self.settings[key] = compiler.constant(self._settings(*tensors))
-        return (self.settings[key], addresses((slopes, sinks, mask, cells, blocks, seed, dbias, dbias_unit))), cells
+        return (
+            self.settings[key],
+            addresses((slopes, sinks, mask, cells, blocks, seed, dbias, dbias_unit)),
+        ), cells
 
     def _settings(self, *tensors: Tensor | None) -> Settings:
         problem, (slopes, sinks, mask, cells, blocks, dbias) = self.problem, tensors
+        keys = 0 if mask is None else mask.shape[-1]
         return Settings(
             cap=problem.softcap,
             chunk=problem.chunk,
@@ -62,18 +68,20 @@ class TermsPass:
             slopes=strides(None if slopes is None else torch.atleast_2d(slopes)[..., None, None]),
             sink_bytes=0 if sinks is None else sinks.itemsize,
             mask=strides(mask),
-            mask_keys=mask.shape[-1] if mask is not None and strides(mask).key or self.tree else MAX_ROWS,
+            mask_keys=keys if strides(mask).key or self.tree else MAX_ROWS,
             mask_pairs=int(mask is not None and _has_pairs(mask)),
             tree=int(self.tree),
             summary=strides(cells),
             blocks=strides(blocks),
             block_shift=int(problem.block_size > CELL),
-            dbias=strides(None if dbias is None else dbias.flatten(-2)[..., : 1 if mask.shape[-1] == 1 else None]),
+            dbias=strides(None if dbias is None else dbias.flatten(-2)[..., :keys]),
         )
 
     def _summarise(self, mask: Tensor) -> Tensor:
         batch, heads, queries, keys = mask.shape
-        cells = mask.new_empty((batch, heads, ceil_div(queries, CELL), ceil_div(keys, CELL)), dtype=torch.uint8)
+        cells = mask.new_empty(
+            (batch, heads, ceil_div(queries, CELL), ceil_div(keys, CELL)), dtype=torch.uint8
+        )
         geometry = summary.Geometry(strides(mask), heads, queries, keys, cells.numel())
         with cache.geometry(self.geometries, geometry, lambda: geometry) as converted:
             launching(self.problem.device, self._launch, converted, mask.data_ptr(), cells.data_ptr())
@@ -85,5 +93,7 @@ class TermsPass:
 
 
 def _has_pairs(mask: Tensor) -> bool:
-    *outer, step = strides(mask)
-    return step == mask.itemsize and math.gcd(mask.data_ptr(), mask.shape[-1] * step, *outer) % (2 * step) == 0
+    *outer, step = map(int, strides(mask))
+    return (
+        step == mask.itemsize and math.gcd(mask.data_ptr(), mask.shape[-1] * step, *outer) % (2 * step) == 0
+    )

@@ -66,6 +66,46 @@ TABLE = (
         ),
     ),
 )
+# Dropout and attn_mask need more registers. The other options of the score do not.
+CROWDED = (
+    Row(
+        64, 64,
+        forward=Tiling(3, 64, 0, stages=4, q_stages=2, stage_output=True, pingpong=False),
+        split=(
+            Sweep("q", 3, 64, stages=4, stage_output=True, pingpong=False),
+            Sweep("kv", 2, 96, 48, stages=3, owned_stages=2, stage_output=True, pingpong=False),
+        ),
+    ),
+    Row(
+        128, 128,
+        forward=Tiling(2, 96, 48, stages=3, stage_output=True),
+        split=(
+            Sweep("q", 2, 96, 48, stage_output=True),
+            Sweep("kv", 2, 48, stages=3, stage_output=True, pingpong=False),
+        ),
+    ),
+    Row(256, 256, forward=Tiling(2, 64, 0), split=(Sweep("q", 2, 32), Sweep("k", 2, 32), Sweep("v", 2, 64))),
+)
+# Under a boolean or block mask, steps are whole cells, or halves of one.
+SPARSE = (
+    Row(
+        64, 64,
+        forward=Tiling(2, 128, 0, stages=4, q_stages=2, stage_output=True),
+        split=(
+            Sweep("q", 3, 64, stages=4, stage_output=True, pingpong=False),
+            Sweep("kv", 2, 64, stages=4, owned_stages=2, stage_output=True, pingpong=False),
+        ),
+    ),
+    Row(
+        128, 128,
+        forward=Tiling(2, 128, 0, q_stages=2, stage_output=True),
+        split=(
+            Sweep("q", 2, 128, stage_output=True),
+            Sweep("kv", 2, 64, stages=3, stage_output=True, pingpong=False, preload=True),
+        ),
+    ),
+    CROWDED[-1],
+)
 EIGHT_BIT = {  # the forward pass, for head dims up to these
     (64, 64): Tiling(3, stages=4, q_stages=2, stage_output=True, pingpong=False, overlap=False, carry=False),
     (128, 128): Tiling(3, stages=4, stage_output=True, overlap=False, carry=False),
@@ -113,4 +153,6 @@ def _look_up(table: dict[tuple[int, int], Tiling], variant: Variant) -> Tiling:
 
 
 def _row(variant: Variant) -> Row:
-    return next(row for row in TABLE if variant.dim <= row.dim and variant.dim_v <= row.dim_v)
+    features = variant.features
+    table = SPARSE if features.sparse else CROWDED if features.dropout or features.mask else TABLE
+    return next(row for row in table if variant.dim <= row.dim and variant.dim_v <= row.dim_v)

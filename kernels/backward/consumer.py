@@ -140,7 +140,7 @@ class Consumer:
 
     @jit
     def _probabilities(
-        self, s: Accumulator, step: Step, site: Site | None, huge: Boolean, offsets: Constexpr[Statistic]
+        self, s: Accumulator, step: Step, site: Site, huge: Boolean, offsets: Constexpr[Statistic]
     ) -> None:
         share, column, scale = step.share, step.stop.column + step.first, self.scoring.unit
         if huge:

@@ -58,8 +58,7 @@ class Walk:
         if cutlass.const_expr(self.sparse is None):
             self._run_dense(work, visit)
         else:
-            self.sparse.start(work)
-            for left in cutlass.range(work.steps, 0, -1, unroll=1):
+            for left in cutlass.range(self.sparse.start(work), 0, -1, unroll=1):
                 visit(self.sparse.next(work, rank), left == 1)
 
     @jit

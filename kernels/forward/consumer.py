@@ -8,7 +8,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from flash3.kernels.config import Tiling, Variant
-from flash3.kernels.forward.layout import Buffers, Geometry
+from flash3.kernels.forward.layout import Buffers
 from flash3.kernels.hopper.dsl import ceil_div, jit, select
 from flash3.kernels.hopper.fragment import Accumulator, Packed
 from flash3.kernels.hopper.gemm import Gemm
@@ -35,7 +35,7 @@ class Visit:
     blocks: Int32
     first_key: Int32  # of block 0
     last_width: Int32  # keys that the rows reach in their last block
-    site: Site | None
+    site: Site
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Consumer:
     @staticmethod
     def parts(
         index: Int32,
-        geometry: Geometry,
+        geometry: Any,  # of the forward kernel or the serving one
         buffers: Buffers,
         out: Int64,
         lse: Int64,

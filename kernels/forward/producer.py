@@ -69,8 +69,7 @@ class Producer:
             for block in cutlass.range(work.blocks(size) - 1, -1, -1, unroll=1):
                 source.load(work, work.begin + block * size)
         else:
-            self.sparse.start(work)
-            for _ in cutlass.range(work.steps, unroll=1):
+            for _ in cutlass.range(self.sparse.start(work), unroll=1):
                 source.load(work, self.sparse.next(work, Int32(0)).column)
 
     @jit

@@ -98,7 +98,7 @@ class Cached(Pipelined):
         capacity = SLABS_PER_CONSUMER * self.tiling.warpgroups * cute.arch.grid_dim()[0]
         first = work.slab + rank * work.count * slabs
         partials = Partials.at(
-            self.at.workspace, self.counters, capacity, first, columns, slabs * SLAB, rows, work.count
+            self.at.workspace, self.counters, capacity, first, slabs * SLAB, rows, work.count, columns
         )
         partials.store(work.index, self.pv.result, lses)
         if partials.arrive(self.index):

@@ -36,12 +36,25 @@ class Partials:
 
     @staticmethod
     def at(
-        workspace: Int64, counters: Int64, capacity: Int32, slab: Int32, columns: int, *sizes: Int32
+        workspace: Int64,
+        counters: Int64,
+        capacity: Int32,
+        slab: Int32,
+        height: Int32,
+        rows: Int32,
+        splits: Int32,
+        columns: int,
     ) -> "Partials":
         """The workspace has the LSEs of `capacity` slabs, and then their values."""
         values = workspace + Int64(capacity + slab * columns) * (4 * SLAB)
         return Partials(
-            values, workspace + Int64(slab) * (4 * SLAB), counters + 4 * Int64(slab), *sizes, columns
+            values,
+            workspace + Int64(slab) * (4 * SLAB),
+            counters + 4 * Int64(slab),
+            height,
+            rows,
+            splits,
+            columns,
         )
 
     def store(self, split: Int32, o: Accumulator, lses: cute.Tensor) -> None:

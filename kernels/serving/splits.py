@@ -114,9 +114,15 @@ class Splitter:
             unit, tile = schedule.place(remaining, order.units, row_tiles)
         slab -= (remaining + 1) * count * self._slabs(queries.rows)
         work = self.tiles.describe(Assignment(valid, request, unit, tile), queries, self.cache.span(request))
-        return Split(*self._cut(work, index, count), self.cache.entry(request), index, count, slab)
+        return Split(
+            **vars(self._cut(work, index, count)),
+            entry=self.cache.entry(request),
+            index=index,
+            count=count,
+            slab=slab,
+        )
 
-    def _cut(self, work: Work, index: Int32, count: Int32) -> list[Int32]:
+    def _cut(self, work: Work, index: Int32, count: Int32) -> Work:
         """Starts where TMA can, if the window hides the keys that this adds."""
         size, excess = (
             self.tiling.block_keys,
@@ -125,8 +131,7 @@ class Splitter:
         aligns = (self.geometry.alignment > 0) & (excess <= work.begin) & (work.end > work.begin)
         work = replace(work, begin=work.begin - select(aligns, excess, 0))
         begin, end = (work.begin + size * block for block in portion(work.blocks(size), index, count))
-        work = replace(work, begin=cutlass.min(begin, work.end), end=cutlass.min(end, work.end))
-        return list(vars(work).values())
+        return replace(work, begin=cutlass.min(begin, work.end), end=cutlass.min(end, work.end))
 
     def _measure(self, request: Int32) -> tuple[Int32, Int32, Int32]:
         """The request's queries, its tiles, and the most keys that one of those walks."""
