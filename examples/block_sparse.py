@@ -17,8 +17,8 @@ from flash3 import BlockMask, flash_attn_func
 
 ON_GPU = torch.cuda.is_available()
 HEAD_DIM = 128
-PASSAGE = 200  # tokens on one topic; blocks do not line up with it
-TOPICS = 8
+PASSAGE = 300  # tokens on one topic; blocks do not line up with it
+TOPICS = 32
 
 
 def top_k_blocks(q: Tensor, k: Tensor, count: int, size: int) -> BlockMask:
@@ -40,7 +40,7 @@ def passages(seqlen: int, heads: int, device: str) -> tuple[Tensor, Tensor, Tens
     topics = torch.randn(TOPICS, heads, HEAD_DIM, device=device)
     topic = torch.randint(TOPICS, (seqlen // PASSAGE + 1,), device=device).repeat_interleave(PASSAGE)[:seqlen]
     q, k, v = torch.randn(3, 1, seqlen, heads, HEAD_DIM, device=device)
-    q, k = (x + 0.8 * topics[topic] for x in (q, k))
+    q, k = (x + topics[topic] for x in (q, k))
     return q.bfloat16(), k.bfloat16(), v.bfloat16()
 
 

@@ -174,7 +174,7 @@ def _dsinks(sinks: Tensor, dout: Tensor, out: Tensor, lse: Tensor, dlse: Tensor 
 
 
 def _check_seed(seed: Tensor | None, dropout_p: float, q: Any) -> None:
-    if (seed is None) == bool(dropout_p):
+    if (dropout_p and seed is None) or (seed is not None and not dropout_p):
         given = "dropout_p" if dropout_p else "dropout_seed"
         raise ValueError(
             f"dropout_p and dropout_seed go together, got only {given}; "

@@ -1,6 +1,5 @@
 """`torch.nn.functional.scaled_dot_product_attention`, on top of `flash_attn_func`."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -82,7 +81,7 @@ def _check(
 
 
 def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Views with the same batch axes, one or more. K and V get the fewest heads that serve both."""
+    """Views with the same batch axes, one or more. K and V are copied only if their groups differ."""
     axes = max(query.ndim, key.ndim, value.ndim, 4)
     q, k, v = (with_axes(x, axes) for x in (query, key, value))
     sizes = [_common_size(*each) for each in zip(q.shape[:-2], k.shape[:-2], v.shape[:-2], strict=True)]
@@ -95,7 +94,7 @@ def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> t
             "with enable_gqa=True, the heads of key and value may also divide query's"
         )
     *batch, heads = sizes
-    heads_kv = heads_k if heads_k == heads_v else math.lcm(int(heads_k), int(heads_v))
+    heads_kv = heads_k if heads_v in (1, heads_k) else heads_v if heads_k == 1 else heads
     return _spread(q, batch, heads), _spread(k, batch, heads_kv), _spread(v, batch, heads_kv)
 
 

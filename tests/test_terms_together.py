@@ -165,7 +165,7 @@ def test_a_graph_replays_on_new_masks(grad, combination):
 def test_one_compiled_graph_serves_every_length(grad, combination):
     function, (sizes, make) = compiled(attend), COMBINATIONS[combination]
     for rows, stance in ((300, "default"), (437, "fail_on_recompile")):
-        case = dense(5, rows, rows + 400, heads=2, **sizes).with_dlse()
+        case = dense(7, rows, rows + 400, heads=2, **sizes).with_dlse()
         options = make(case) | {"deterministic": True}
         torch.manual_seed(1)
         with torch.compiler.set_stance(stance):

@@ -62,8 +62,7 @@ class _TileTerms:
             bias = values.to(self.dtype) if values.is_floating_point() else None
             shown = values if bias is None else ~bias.isneginf()
         if self.terms.blocks is not None:
-            size = self.problem.block_size
-            blocks = self._look_up(self.terms.blocks, self.places.row // size, key // size)
+            blocks = self._blocks(self.terms.blocks, key)
             shown = blocks if shown is None else shown & blocks
         return shown, bias
 
@@ -72,6 +71,12 @@ class _TileTerms:
             return self._look_up(mask, self.places.row, key)
         column = j - (self.places.diagonal - self.places.row)
         return self._look_up(mask, self.places.row, column).masked_fill(column < 0, mask.dtype == torch.bool)
+
+    def _blocks(self, layout: Tensor, key: Tensor) -> Tensor:
+        """Looks up whole rows of the small layout, which is quicker than each pair's entry."""
+        size, columns = self.problem.block_size, layout.shape[-1]
+        rows = self._look_up(layout, self.places.row // size, torch.arange(columns, device=key.device))
+        return rows if columns == 1 else rows.index_select(-1, key.flatten() // size)
 
     def _look_up(self, x: Tensor, row: Tensor, column: Tensor) -> Tensor:
         """An index that is out of range belongs to a pair that is hidden anyway."""
