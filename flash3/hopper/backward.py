@@ -64,14 +64,15 @@ class BackwardPass:
         dq = blank(q, q.shape)
         dk, dv = (blank(x, (*x.shape[:-2], x.shape[-2] * self.parts, x.shape[-1])) for x in (k, v))
         lse, dlse = lse.contiguous(), dlse if dlse is None else dlse.contiguous()
-        delta, workspace = torch.empty_like(lse), lse.new_empty(self.workspace_size)
-        if self.features.sparse or self.features.dropout:  # tiles of keys may walk rows that dq's sweep skips
-            delta.zero_()
+        # With these features, a tile of keys may walk rows that the sweep for dq has skipped.
+        like = torch.zeros_like if self.features.sparse or self.features.dropout else torch.empty_like
+        delta, residue = like(lse), like(lse) if self.features.bias else None
+        workspace = lse.new_empty(self.workspace_size)
         dbias = self._bias_gradient(terms, dout, v, out, dlse)
         buffers = (dbias.buffer, dbias.unit) if dbias else ()
         arguments, _held = self.terms(terms, *buffers) if self.terms else (None, None)
         tensors = (*inputs, dq, dk, dv)
-        pointers = (*addresses((*tensors, lse, dlse, delta, workspace)), *addresses(lengths))
+        pointers = (*addresses((*tensors, lse, dlse, delta, residue, workspace)), *addresses(lengths))
 
         strides = tuple(x.stride() for x in inputs)
         with cache.geometry(self.geometries, strides, lambda: self._geometry(tensors)) as geometry:

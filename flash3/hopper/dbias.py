@@ -32,7 +32,7 @@ def fixed_point_unit(
 
     def largest(x: Tensor) -> Tensor:
         """Padding may hold NaN, and is never summed."""
-        return torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32).nan_to_num_(0, 0).amax()
+        return torch.amax(torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32).nan_to_num_(0, 0))
 
     bound = largest(dout) * (largest(v) / (1 - problem.dropout) + largest(out))
     if dlse is not None:

@@ -12,6 +12,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, cute
 
 from flash3.kernels.backward.layout import Side
+from flash3.kernels.backward.residue import find_residues
 from flash3.kernels.backward.statistics import DELTA, LSE, OFFSET, Statistics
 from flash3.kernels.backward.walk import Walk
 from flash3.kernels.backward.workspace import SharedDq
@@ -158,7 +159,9 @@ class Consumer:
         if self.sweep.owns_keys:
             self.owned.ring.wait()
         else:
-            self.statistics.compute(work.source(share, work.head), partial(self._read_dout, share))
+            residues = partial(find_residues, self.scoring, self.walk.sparse, self.rows, work, share)
+            box, dout = work.source(share, work.head), partial(self._read_dout, share)
+            self.statistics.compute(box, dout, residues if self.variant.features.bias else None)
         if self.held:
             for held, tile in zip(self.held, self._owned_tiles(share), strict=False):
                 held.assign(tile.read())

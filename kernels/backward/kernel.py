@@ -105,7 +105,9 @@ class Backward:
 
     def _statistics(self, call: Call, buffers: Buffers, rows: OwnRows) -> Statistics:
         if self.sweep.owns_keys:
-            return ColumnStatistics(call, buffers.walked.ring, buffers.statistics, self.sweep.block)
+            return ColumnStatistics(
+                call, buffers.walked.ring, buffers.statistics, self.sweep.block, self.variant.features.bias
+            )
         return RowStatistics.create(call, rows, self.variant.dtype, self.variant.dim_v)
 
     def _consumer(

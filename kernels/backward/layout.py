@@ -51,6 +51,7 @@ class Addresses(NamedTuple):
     lse: Int64
     dlse: Int64  # may be null
     delta: Int64
+    residue: Int64  # null without a bias
     workspace: Int64
     cu_seqlens_q: Int64
     cu_seqlens_k: Int64

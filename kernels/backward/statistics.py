@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, cute
@@ -24,23 +25,31 @@ from flash3.kernels.softmax import FUSED_LIMIT, LOG2E
 
 LSE, OFFSET, DELTA = FIELDS = range(3)
 
+Residues = Callable[[list[Float32]], list[Float32]]  # of this thread's two rows, from their LSEs
 
-def _fields(queries: list[tuple[Float32, Float32, Boolean]]) -> tuple[list[list[Float32]], Int32]:
-    """The FIELDS of each (lse, delta, present), and whether the warp holds an LSE past FUSED_LIMIT.
 
-    If it does, all of its LSEs are subtracted apart, and no offset is left. A query that is absent or sees
-    no key gets P = dS = 0.
+class Query(NamedTuple):
+    lse: Float32
+    delta: Float32
+    residue: Float32  # log2 of a factor that rounding took from a huge LSE
+    present: Boolean
+
+
+def _fields(queries: list[Query]) -> tuple[list[list[Float32]], Int32]:
+    """The FIELDS of each query, and whether the warp holds an LSE past FUSED_LIMIT.
+
+    If it does, all of its LSEs are subtracted apart, and the offset is only the residue. A query that is
+    absent or sees no key gets P = dS = 0.
     """
-    live = [present & (lse != -math.inf) for lse, _, present in queries]
+    live = [query.present & (query.lse != -math.inf) for query in queries]
     past = (
-        alive & (cute.math.abs(lse) > FUSED_LIMIT / LOG2E)
-        for alive, (lse, _, _) in zip(live, queries, strict=True)
+        alive & (cute.math.abs(x.lse) > FUSED_LIMIT / LOG2E) for alive, x in zip(live, queries, strict=True)
     )
     huge = cute.arch.vote_any_sync(fold(list(past), operator.or_))
     fields = []
-    for alive, (lse, delta, _) in zip(live, queries, strict=True):
+    for alive, (lse, delta, residue, _) in zip(live, queries, strict=True):
         lse = select(alive, lse, math.inf)
-        fields.append([lse, select(huge, 0.0, lse * LOG2E), select(alive, delta, 0.0)])
+        fields.append([lse, select(huge, residue, lse * LOG2E), select(alive, delta, 0.0)])
     return fields, Int32(huge)
 
 
@@ -61,7 +70,9 @@ class RowStatistics:
             call, rows, registers(2 * len(FIELDS), Float32, 0), registers(1, Int32, 0), dtype, dim_v
         )
 
-    def compute(self, box: Box, read_dout: Callable[[], list[list[Int32]]]) -> None:
+    def compute(
+        self, box: Box, read_dout: Callable[[], list[list[Int32]]], find_residues: Residues | None = None
+    ) -> None:
         """`read_dout` gives this thread's two rows, as OwnRows.read would."""
         geometry, at = self.call.geometry, self.call.at
         lse, dlse, deltas = (RowValues(address, geometry.lse) for address in (at.lse, at.dlse, at.delta))
@@ -75,7 +86,12 @@ class RowStatistics:
             products = map(operator.mul, unpack(out[half], self.dtype), unpack(dout[half], self.dtype))
             delta = across_quad(sum(products, Float32(0.0)), operator.add) - loaded[half][1]
             deltas.write(row, delta, inside)
-            queries.append((loaded[half][0], delta, inside))
+            queries.append(Query(loaded[half][0], delta, Float32(0.0), inside))
+        for half, residue in enumerate(
+            find_residues([query.lse for query in queries]) if find_residues else ()
+        ):
+            RowValues(at.residue, geometry.lse).write(rows[half][0], residue, rows[half][1])
+            queries[half] = queries[half]._replace(residue=residue)
         fields, self.huge[0] = _fields(queries)
         for half, field in product(HALVES, FIELDS):
             self.fields[2 * field + half] = fields[half][field]
@@ -97,6 +113,7 @@ class ColumnStatistics:
     ring: Ring
     address: Int32
     block: Constexpr[int]
+    has_residues: Constexpr[bool]
 
     def fetch(self, box: Box) -> None:
         """A producer warp fills the next stage."""
@@ -104,7 +121,12 @@ class ColumnStatistics:
         lse, delta = RowValues(self.call.at.lse, layout), RowValues(self.call.at.delta, layout)
         columns = [cutlass.min(lane + first, self.block - 1) for first in range(0, self.block, 32)]
         rows = [(box._replace(row=box.row + column), box.row + column < box.end) for column in columns]
-        fields, huge = _fields([(lse.read(*row), delta.read(*row), row[1]) for row in rows])
+        residue = (
+            RowValues(self.call.at.residue, layout).read if self.has_residues else lambda *_: Float32(0.0)
+        )
+        fields, huge = _fields(
+            [Query(lse.read(*row), delta.read(*row), residue(*row), row[1]) for row in rows]
+        )
         self.ring.acquire()
         for (column, values), field in product(zip(columns, fields, strict=True), FIELDS):
             ptx("st.shared.f32 [$0], $1;", self._locate(field, column), values[field])
