@@ -35,7 +35,7 @@ class Plan:
     """What one run measures."""
 
     jobs: Sequence[Job]
-    names: Sequence[str]
+    peers: Sequence[str]
     workers: int
     host: bool
     first_calls: Sequence[Direction]
@@ -45,7 +45,8 @@ def bench(
     cases: Annotated[
         list[str] | None,
         Argument(
-            help="Groups (long, short, model, varlen, 8bit, decode, serving), cases or patterns; else all."
+            help="Groups (long, short, model, varlen, masked, flex, 8bit, decode, serving), cases or "
+            "patterns; else all."
         ),
     ] = None,
     passes: Annotated[Passes, Option("--pass", help="Which pass to time.")] = Passes.FORWARD,
@@ -59,7 +60,7 @@ def bench(
     fp16: Annotated[bool, Option("--fp16", help="Use FP16 inputs instead of BF16.")] = False,
     host: Annotated[bool, Option("--host", help="Measure the host time of a small call.")] = False,
     first_call: Annotated[bool, Option("--first-call", help="Measure compiling and cache loading.")] = False,
-    warm: Annotated[int, Option(min=0, help="First compile flash3 and FA4 in this many processes.")] = 0,
+    warm: Annotated[int, Option(min=0, help="First compile flash3, FA4 and Flex in N processes.")] = 0,
     load: Annotated[
         list[Path] | None, Option(exists=True, dir_okay=False, help="Report saved results; needs no GPU.")
     ] = None,
@@ -82,13 +83,14 @@ def bench(
             raise ValueError(
                 "deterministic cases need --pass backward; 8bit, decode and serving --pass forward"
             )
-        names = lineup(*filter(None, peers.split(",")))
+        named = list(filter(None, peers.split(",")))
+        lineup(*named)  # refuses unknown and missing peers
         saved = reduce(Report.merge, map(Report.load, load)) if load else None
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
     for path in filter(None, (json, tables, plot)):
         path.parent.mkdir(parents=True, exist_ok=True)
-    report = saved or _measure(Plan(jobs, names, warm, host, directions if first_call else []), json)
+    report = saved or _measure(Plan(jobs, named, warm, host, directions if first_call else []), json)
     _publish(report, json, tables, plot)
     if any(result.failed for result in report.results):
         raise typer.Exit(1)
@@ -117,19 +119,20 @@ def _steps(plan: Plan, report: Report, progress: Progress) -> Iterator[None]:
         progress.update(task, description=description, completed=done, total=total, refresh=True)
 
     if plan.workers:
-        for done, total in warm_caches(plan.jobs, plan.names, plan.workers):
+        for done, total in warm_caches(plan.jobs, plan.peers, plan.workers):
             announce("compiling", done, total)
     for done, (case, direction) in enumerate(plan.jobs):
         announce(f"{direction} {case.name}", done, len(plan.jobs))
+        names = lineup(*plan.peers, group=case.group)
         if isinstance(case, Case):
-            report.results.append(contest(case, direction, plan.names))
+            report.results.append(contest(case, direction, names))
         else:
-            report.results.append(cache_contest(case, plan.names))
+            report.results.append(cache_contest(case, names))
         progress.console.print(one_line(report.results[-1]), highlight=False, soft_wrap=True)
         yield
     if plan.host:
         announce("host time", 0, 1)
-        report.host_us = latency.host_times(plan.names)
+        report.host_us = latency.host_times(lineup(*plan.peers))
         yield
     if plan.first_calls:
         announce("first call", 0, 1)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import product, zip_longest
 from typing import NamedTuple
 
 import torch
@@ -14,12 +15,13 @@ TOLERANCE_8BIT = 0.15  # e4m3 costs about 5.5% on normal inputs
 BLOCK = 64  # rows that share an error figure
 CHUNK = 1024  # queries whose scores the reference holds at a time
 
-Output = Tensor | Sequence[Tensor]  # out, or (dq, dk, dv)
+Output = Tensor | Sequence[Tensor]  # out, or (dq, dk, dv) and a learned bias's gradient
 
 
 class Sample(NamedTuple):
     """One KV head of one sequence, with the query heads that read it."""
 
+    sequence: int
     start: int
     stop: int
     head: int
@@ -30,15 +32,33 @@ class Sample(NamedTuple):
         rows = tensor.detach().flatten(0, -3)[self.start : self.stop]
         return rows.chunk(self.heads_kv, dim=1)[self.head].transpose(0, 1).double()
 
+    def of_term(self, term: Tensor) -> Tensor:
+        """This sample's part of a (B or 1, H or 1, rows, keys) tensor, as (heads or 1, rows, keys)."""
+        heads = term.detach()[self.sequence if len(term) > 1 else 0]
+        return heads.chunk(self.heads_kv)[self.head] if len(heads) > 1 else heads
+
 
 class Reference:
-    """The exact answer on the first, last, longest and shortest sequence, computed once for many checks."""
+    """The exact answer on a case's samples, computed once for many checks.
 
-    def __init__(self, case: Case, inputs: Inputs, direction: Direction) -> None:
-        self.samples = _samples(case)
-        answers = [_exact(case, inputs, sample, direction) for sample in self.samples]
-        self.expected = [_rows(parts) for parts in zip(*answers, strict=True)]
-        like = inputs[:3] if direction == Direction.BACKWARD else [inputs.dout]
+    A case with dropout needs `factors`, dropout's factors on the weights of each sample.
+    """
+
+    def __init__(
+        self, case: Case, inputs: Inputs, direction: Direction, factors: Sequence[Tensor] = ()
+    ) -> None:
+        if case.terms.dropout_p and not factors:
+            raise ValueError("a result with dropout can be checked only against the mask that it drew")
+        self.samples = samples(case, direction)
+        answers = [
+            _exact(case, inputs, sample, direction, factor)
+            for sample, factor in zip_longest(self.samples, factors)
+        ]
+        results = list(zip(*answers, strict=True))
+        self.expected = [_rows(parts) for parts in results[:3]]
+        # A bias's gradient sums over the sequences, which are the outer order of the samples.
+        self.expected += [_rows(parts).unflatten(0, (len(case.lengths), -1)).sum(0) for parts in results[3:]]
+        like = [*inputs[:3], *inputs.learned] if direction == Direction.BACKWARD else [inputs.dout]
         self.shapes = [tensor.shape for tensor in like]
 
     def error(self, output: Output) -> float:
@@ -46,17 +66,20 @@ class Reference:
         tensors = [output] if isinstance(output, Tensor) else output
         if [t.shape for t in tensors] != self.shapes or not all(t.isfinite().all() for t in tensors):
             return math.inf
-        actual = [_rows([sample.of(tensor) for sample in self.samples]) for tensor in tensors]
+        actual = [_rows([sample.of(tensor) for sample in self.samples]) for tensor in tensors[:3]]
+        firsts = [sample for sample in self.samples if sample.sequence == 0]
+        actual += [_rows([sample.of_term(dbias) for sample in firsts]) for dbias in tensors[3:]]
         return max(map(_block_error, actual, self.expected))
 
 
 def check(case: Case, inputs: Inputs, output: Output) -> float:
-    """The error of `out` or of `(dq, dk, dv)`. A right answer stays below TOLERANCE."""
+    """The error of `out` or of the gradients. A right answer stays below TOLERANCE."""
     direction = Direction.FORWARD if isinstance(output, Tensor) else Direction.BACKWARD
     return Reference(case, inputs, direction).error(output)
 
 
-def _samples(case: Case) -> list[Sample]:
+def samples(case: Case, direction: Direction) -> list[Sample]:
+    """Heads of the first, last, longest and shortest sequence; for a bias's gradient, of every sequence."""
     lengths, offsets, heads = case.lengths, case.offsets, case.heads_kv
     picks = {
         (0, 0),
@@ -64,25 +87,55 @@ def _samples(case: Case) -> list[Sample]:
         (lengths.index(max(lengths)), heads // 2),
         (lengths.index(min(lengths)), heads // 2),
     }
-    return [Sample(offsets[sequence], offsets[sequence + 1], head, heads) for sequence, head in sorted(picks)]
+    if case.terms.bias_grad and direction == Direction.BACKWARD:
+        picks = set(product(range(len(lengths)), (0, heads - 1)))
+    return [Sample(index, offsets[index], offsets[index + 1], head, heads) for index, head in sorted(picks)]
 
 
-def _exact(case: Case, inputs: Inputs, sample: Sample, direction: Direction) -> list[Tensor]:
+def _exact(
+    case: Case, inputs: Inputs, sample: Sample, direction: Direction, factor: Tensor | None
+) -> list[Tensor]:
     q, k, v, dout = (sample.of(tensor) for tensor in inputs[:4])
     out, dq, dk, dv = (torch.zeros_like(tensor) for tensor in (dout, q, k, v))
-    scale = case.dim**-0.5
-    positions = torch.arange(q.shape[1], device=q.device)
-    for start in range(0, len(positions), CHUNK):
+    scale, cap = case.dim**-0.5, case.terms.softcap
+    dbias = []
+    for start in range(0, q.shape[1], CHUNK):
         rows = slice(start, start + CHUNK)
-        hidden = ~case.sees(positions[rows, None], positions)
-        p = (scale * q[:, rows] @ k.mT).masked_fill_(hidden, -math.inf).softmax(-1)
-        out[:, rows] = p @ v
+        scores = scale * q[:, rows] @ k.mT
+        if cap:
+            scores = cap * torch.tanh(scores / cap)
+        p = (scores + _bias(case, inputs, sample, rows)).softmax(-1)
+        kept = 1 if factor is None else factor[:, rows]
+        out[:, rows] = (p * kept) @ v
         if direction == Direction.BACKWARD:
-            ds = p * (dout[:, rows] @ v.mT - (dout[:, rows] * out[:, rows]).sum(-1, keepdim=True))
+            ds = p * (dout[:, rows] @ v.mT * kept - (dout[:, rows] * out[:, rows]).sum(-1, keepdim=True))
+            if inputs.learned:
+                dbias.append(ds)
+            if cap:
+                ds = ds * (1 - (scores / cap).square())
             dq[:, rows] = ds @ k * scale
             dk += (ds.mT @ q[:, rows]).sum(0) * scale
-            dv += (p.mT @ dout[:, rows]).sum(0)
-    return [dq, dk, dv] if direction == Direction.BACKWARD else [out]
+            dv += ((p * kept).mT @ dout[:, rows]).sum(0)
+    if direction == Direction.FORWARD:
+        return [out]
+    return [dq, dk, dv, torch.cat(dbias, 1)] if dbias else [dq, dk, dv]
+
+
+def _bias(case: Case, inputs: Inputs, sample: Sample, rows: slice) -> Tensor:
+    """All that is added to these rows' capped scores, with -inf for a hidden key."""
+    keys = torch.arange(sample.stop - sample.start, device=inputs.q.device)
+    queries = keys[rows, None]
+    seen, bias = case.sees(queries, keys), torch.zeros_like(keys, dtype=torch.float64)
+    if (slopes := inputs.options.get("alibi_slopes")) is not None:
+        bias = bias - sample.of_term(slopes.view(1, -1, 1, 1)).double() * (queries - keys).abs()
+    if case.terms.bias:
+        bias = bias + sample.of_term(inputs.options["attn_mask"])[:, rows]
+    if case.terms.key_lengths:
+        seen = seen & sample.of_term(inputs.options["attn_mask"])
+    if blocks := inputs.options.get("block_mask"):
+        size = blocks.block_size
+        seen = seen & sample.of_term(blocks.layout)[:, queries // size, keys // size]
+    return torch.where(seen, bias, -math.inf)
 
 
 def _rows(parts: Sequence[Tensor]) -> Tensor:

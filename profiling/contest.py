@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from flash3.profiling.check import TOLERANCE, TOLERANCE_8BIT, Output, Reference
+from flash3.profiling.dropout import COARSE_STEP, FINE_STEP, Drawn, drawn_by, rewind
 from flash3.profiling.peers import CONTENDERS, Attend, UnsupportedError, entrants
 from flash3.profiling.results import Result, Run
 from flash3.profiling.timing import time_interleaved, with_peak_memory
@@ -18,14 +19,21 @@ from flash3.profiling.workloads import Case, Direction, Inputs
 def contest(case: Case, direction: Direction, names: Sequence[str]) -> Result:
     """Times the named contenders side by side. One that refuses or is wrong gets a note and no time."""
     inputs = case.inputs()
-    reference = Reference(case, inputs, direction)
+    shared = None if case.terms.dropout_p else Reference(case, inputs, direction)
     calls: dict[str, Callable[[], Output]] = {}
     runs: dict[str, Run] = {}
     for name in entrants(names, case, direction):
         tolerance = TOLERANCE_8BIT if CONTENDERS[name].eight_bit_of else TOLERANCE
         try:
-            call = bind(CONTENDERS[name].build(case, inputs), case, inputs, direction)
-            runs[name] = _audit(call, case, reference, tolerance)
+            attend = CONTENDERS[name].build(case, inputs)
+            rewind(case)
+            call = bind(attend, case, inputs, direction)
+            if shared:
+                runs[name] = _audit(call, case, shared, tolerance)
+            else:
+                runs[name] = _audit_dropout(
+                    call, case, inputs, direction, drawn_by(attend, case, inputs, direction)
+                )
             if not runs[name].wrong:
                 calls[name] = call
         except Exception as error:  # each peer refuses in its own way
@@ -36,12 +44,16 @@ def contest(case: Case, direction: Direction, names: Sequence[str]) -> Result:
 
 
 def bind(attend: Attend, case: Case, inputs: Inputs, direction: Direction) -> Callable[[], Output]:
-    """The call to time: an inference forward pass, or the backward pass alone on a retained graph."""
-    q, k, v, dout, _ = inputs
+    """The call to time: the forward pass, or the backward pass alone on a retained graph.
+
+    The forward pass is that of inference, unless an option needs a gradient.
+    """
+    q, k, v, dout = inputs[:4]
+    if direction == Direction.BACKWARD or inputs.learned:
+        q, k, v = (tensor.detach().requires_grad_() for tensor in (q, k, v))
     if direction == Direction.FORWARD:
         return lambda: attend(q, k, v)
-    leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
-    out = attend(*leaves)
+    out, leaves = attend(q, k, v), [q, k, v, *inputs.learned]
 
     def backward() -> Output:
         with _deterministic_torch() if case.deterministic else nullcontext():
@@ -72,11 +84,24 @@ def _audit(call: Callable[[], Output], case: Case, reference: Reference, toleran
     """Judges the second call, because the timed ones also run on whatever state an earlier call left."""
     first = call()
     _poison(first)
+    rewind(case)
     output, peak_bytes = with_peak_memory(call)
     run = judge(Run(peak_bytes=peak_bytes), reference.error(output), tolerance)
     if case.deterministic and not run.wrong and not all(map(torch.equal, first, output)):
         return Run(error=run.error, wrong=True, note="wrong: two calls differ")
     return run
+
+
+def _audit_dropout(
+    call: Callable[[], Output], case: Case, inputs: Inputs, direction: Direction, drawn: Drawn
+) -> Run:
+    """Judges a call against the mask that it drew, and that mask by its rate."""
+    dropout_p = case.terms.dropout_p
+    remark = f"drops {drawn.rate:.1%} of the weights for a dropout_p of {dropout_p:g}"
+    if not drawn.within(COARSE_STEP, dropout_p):
+        return Run(wrong=True, note=f"wrong: {remark}")
+    run = _audit(call, case, Reference(case, inputs, direction, drawn.factors), TOLERANCE)
+    return run if run.wrong or drawn.within(FINE_STEP, dropout_p) else replace(run, note=remark)
 
 
 def _poison(output: Output) -> None:

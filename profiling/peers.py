@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flash3
 from flash3.problem import E4M3
-from flash3.profiling.workloads import Case, Direction, Inputs, Workload
+from flash3.profiling.workloads import FLEX, MASKED, Case, Direction, Inputs, Workload
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # (q, k, v) to out, all laid out as Inputs
 
@@ -35,6 +35,7 @@ class Contender:
     module: str = "torch"  # what has to be installed
     backward: bool = True
     default: bool = True  # else it runs only when named
+    default_in: str | None = None  # the group in which it is a default all the same
     disk_cache: bool = False  # it compiles on first use, and other processes can reuse the result
     eight_bit_of: str | None = None  # it computes in 8 bits, and joins that contender on 8-bit cases
 
@@ -49,6 +50,13 @@ def refuse(condition: bool, reason: str) -> None:
         raise UnsupportedError(reason)
 
 
+def _terms(inputs: Inputs, *taken: str) -> dict[str, Any]:
+    """The case's options, if all are among those that a peer is given."""
+    others = [name for name in inputs.options if name not in taken]
+    refuse(bool(others), f"not run with {', '.join(others)}")
+    return inputs.options
+
+
 def _flash_api(module: Any, case: Case, inputs: Inputs, **options: Any) -> Callable[..., Any]:
     """Binds a case to FlashAttention's pair of functions, whose versions agree only on keywords."""
     options |= {"causal": case.causal, "window_size": case.window, "deterministic": case.deterministic}
@@ -61,7 +69,7 @@ def _flash_api(module: Any, case: Case, inputs: Inputs, **options: Any) -> Calla
 
 def ours(case: Case, inputs: Inputs, **options: Any) -> Attend:
     """flash3's public call; `options` may name a tiling."""
-    return _flash_api(flash3, case, inputs, **options)
+    return _flash_api(flash3, case, inputs, **inputs.options | options)
 
 
 def ours_quantized(case: Case, inputs: Inputs, precision: str, return_lse: bool = False) -> Attend:
@@ -80,6 +88,7 @@ def in_e4m3(case: Case, inputs: Inputs, build: Callable[[Case, Inputs], Attend])
 
 def standard(case: Case, inputs: Inputs) -> Attend:
     """Two matmuls around a softmax, with the scores in memory."""
+    _terms(inputs)
     refuse(case.ragged, "no ragged batches")
     score_bytes = len(case.lengths) * case.heads * case.longest**2 * case.dtype.itemsize
     refuse(score_bytes > MAX_SCORE_BYTES, f"scores would take over {MAX_SCORE_BYTES >> 30} GiB")
@@ -98,11 +107,12 @@ def standard(case: Case, inputs: Inputs) -> Attend:
 
 def fa2(case: Case, inputs: Inputs) -> Attend:
     """PyTorch's flash backend, through the operator under SDPA, which adds windows and ragged batches."""
+    dropout_p = _terms(inputs, "dropout_p").get("dropout_p", 0.0)
     refuse(case.dim != case.dim_v, "no unequal head dims")
     lengths = (inputs.cu_seqlens, inputs.cu_seqlens, case.longest, case.longest)
     window = {"window_size_left": case.window[0], "window_size_right": case.window[1]}
     forward = torch.ops.aten._flash_attention_forward
-    return lambda q, k, v: forward(q, k, v, *lengths, 0.0, case.causal, False, **window)[0]
+    return lambda q, k, v: forward(q, k, v, *lengths, dropout_p, case.causal, False, **window)[0]
 
 
 def sdpa(case: Case, inputs: Inputs) -> Attend:
@@ -110,7 +120,7 @@ def sdpa(case: Case, inputs: Inputs) -> Attend:
     refuse(case.ragged, "no ragged batches")
     refuse(case.windowed, "no windows")
     refuse(case.deterministic, "no deterministic mode")
-    return through_sdpa(case, is_causal=case.causal)
+    return through_sdpa(case, is_causal=case.causal, **_terms(inputs, "attn_mask", "dropout_p"))
 
 
 def through_sdpa(case: Workload, **options: Any) -> Attend:
@@ -121,14 +131,18 @@ def through_sdpa(case: Workload, **options: Any) -> Attend:
 
 
 def cudnn(case: Case, inputs: Inputs) -> Attend:
-    return on_cudnn(sdpa(case, inputs))
+    return pinned(sdpa(case, inputs), SDPBackend.CUDNN_ATTENTION)
 
 
-def on_cudnn(unpinned: Attend) -> Attend:
-    """Pins a function's calls of SDPA to cuDNN."""
+def efficient(case: Case, inputs: Inputs) -> Attend:
+    return pinned(sdpa(case, inputs), SDPBackend.EFFICIENT_ATTENTION)
+
+
+def pinned(unpinned: Attend, backend: SDPBackend) -> Attend:
+    """Pins a function's calls of SDPA to one backend."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        with sdpa_kernel(backend):
             return unpinned(q, k, v)
 
     return attend
@@ -136,6 +150,7 @@ def on_cudnn(unpinned: Attend) -> Attend:
 
 def cudnn_ragged(case: Case, inputs: Inputs) -> Attend:
     """cuDNN's ragged kernels, through an operator that PyTorch 2.11 ships but keeps switched off."""
+    _terms(inputs)
     refuse(not case.ragged, "only ragged batches")
     refuse(case.windowed, "no windows")
     refuse(case.deterministic, "no deterministic mode")
@@ -148,11 +163,11 @@ def fa3(case: Case, inputs: Inputs) -> Attend:
     """FlashAttention-3's C++ kernels as the fa3-fwd wheel builds them."""
     refuse(case.windowed, "built without windows")
     refuse(case.dtype != torch.bfloat16, "built without FP16")
-    return _flash_api(import_module("fa3_fwd_interface"), case, inputs)
+    return _flash_api(import_module("fa3_fwd_interface"), case, inputs, **_terms(inputs, "softcap"))
 
 
 def fa3_full(case: Case, inputs: Inputs) -> Attend:
-    return _flash_api(import_module("flash_attn_interface"), case, inputs)
+    return _flash_api(import_module("flash_attn_interface"), case, inputs, **_terms(inputs, "softcap"))
 
 
 def import_fa4() -> Any:
@@ -161,42 +176,16 @@ def import_fa4() -> Any:
 
 
 def fa4(case: Case, inputs: Inputs) -> Attend:
-    out_and_lse = _flash_api(import_fa4(), case, inputs)
+    terms = _terms(inputs, "softcap")  # before the slow import
+    out_and_lse = _flash_api(import_fa4(), case, inputs, **terms)
     return lambda q, k, v: out_and_lse(q, k, v)[0]
 
 
-def flex(case: Case, inputs: Inputs) -> Attend:
-    """FlexAttention, autotuned for this one shape. A ragged batch is one sequence under a document mask."""
-    from torch._functorch import config
-    from torch.nn.attention.flex_attention import flex_attention
+def flex(case: Case, inputs: Inputs, mode: str = "default") -> Attend:
+    _terms(inputs, "alibi_slopes", "block_mask")
+    from flash3.profiling.flex import compiled_flex  # loads PyTorch's compiler
 
-    torch.compiler.reset()  # past a few recompilations, torch.compile would fall back to eager
-    config.donated_buffer = False  # the backward pass is timed on a retained graph
-    compiled = torch.compile(flex_attention, dynamic=False, mode="max-autotune-no-cudagraphs")
-    mask = _block_mask(case, inputs.q.device) if case.masked or case.ragged else None
-
-    def attend(*qkv: Tensor) -> Tensor:
-        q, k, v = ((tensor[None] if case.ragged else tensor).transpose(1, 2) for tensor in qkv)
-        out: Any = compiled(q, k, v, block_mask=mask, enable_gqa=case.heads != case.heads_kv)
-        return torch.transpose(out, 1, 2).squeeze(0) if case.ragged else torch.transpose(out, 1, 2)
-
-    return attend
-
-
-def _block_mask(case: Case, device: torch.device) -> Any:
-    from torch.nn.attention.flex_attention import create_block_mask
-
-    left, right = case.reach
-    owner = torch.repeat_interleave(torch.tensor(case.lengths, device=device))
-
-    def within_reach(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key >= query - left) & (key <= query + right)
-
-    def within_sequence(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return within_reach(batch, head, query, key) & (owner[query] == owner[key])
-
-    keep, rows = (within_sequence, len(owner)) if case.ragged else (within_reach, case.longest)
-    return torch.compile(create_block_mask)(keep, None, None, rows, rows, device)
+    return compiled_flex(case, inputs, mode)
 
 
 _eight_bit = partial(Contender, backward=False, default=False)
@@ -213,22 +202,26 @@ CONTENDERS = {
     "standard": Contender(standard),
     "fa2": Contender(fa2),
     "cudnn": Contender(cudnn),
+    "efficient": Contender(efficient, default=False, default_in=MASKED),
     "fa3": Contender(fa3, "fa3_fwd_interface", backward=False),
     "fa3-fp8": _eight_bit(partial(in_e4m3, build=fa3), "fa3_fwd_interface", eight_bit_of="fa3"),
     "fa3-full": Contender(fa3_full, "flash_attn_interface"),
     "fa4": Contender(fa4, "flash_attn.cute", disk_cache=True),
-    "flex": Contender(flex, default=False),
+    "flex": Contender(flex, default=False, default_in=FLEX, disk_cache=True),
+    # Never warmed: it would keep the tiles that it chose while other processes were using the GPU.
+    "flex-tuned": Contender(partial(flex, mode="max-autotune-no-cudagraphs"), default=False),
     "sdpa": Contender(sdpa, default=False),
     "cudnn-ragged": Contender(cudnn_ragged, default=False),
 }
 
 
-def lineup(*peers: str) -> list[str]:
-    """flash3, then the named peers. "default" stands for every default peer that is installed."""
+def lineup(*peers: str, group: str = "") -> list[str]:
+    """flash3, then the named peers. "default" stands for the group's default peers that are installed."""
     names = ["flash3"]
     for peer in peers:
         if peer == "default":
-            names += [name for name, each in CONTENDERS.items() if each.default and each.installed]
+            usual = (name for name, each in CONTENDERS.items() if each.default or each.default_in == group)
+            names += [name for name in usual if CONTENDERS[name].installed]
         elif peer not in CONTENDERS:
             raise ValueError(f"unknown peer {peer!r}; choose from default, {', '.join(CONTENDERS)}")
         elif not CONTENDERS[peer].installed:

@@ -31,7 +31,9 @@ COLOURS = {
     "cudnn": "#5aa469",
     "cudnn-ragged": "#a1d99b",
     "sdpa": "#2d6a4f",
+    "efficient": "#8c6d46",
     "flex": "#9e86c8",
+    "flex-tuned": "#6a4c9c",
     "fa2": "#8c8c8c",
     "standard": "#cfcfcf",
 }

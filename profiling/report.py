@@ -8,7 +8,8 @@ from rich.console import Console
 from flash3.profiling.results import Report, Result, Run, is_ours, score
 from flash3.profiling.serving.summary import bandwidth_share, serving_summary
 from flash3.profiling.sheet import Sheet, markdown_lines, mean_cell, show_sheet
-from flash3.profiling.workloads import EIGHT_BIT
+from flash3.profiling.terms import PLAIN
+from flash3.profiling.workloads import CASES, EIGHT_BIT, Direction
 
 FP8_PEER = "fa3-fp8"
 
@@ -18,6 +19,7 @@ def sheets(report: Report) -> Iterator[Sheet]:
         yield _cases(f"{direction.capitalize()}, {group}", results)
         if group == EIGHT_BIT:
             yield from _eight_bit_ratios(results)
+    yield from _terms_summary(report.results)
     yield from serving_summary(report.results)
     if report.host_us:
         rows = [[name, f"{us:.1f}"] for name, us in report.host_us.items()]
@@ -101,15 +103,40 @@ def _standing(result: Result) -> dict[str, str]:
     }
 
 
+def _has_terms(result: Result) -> bool:
+    return result.case in CASES and CASES[result.case].terms != PLAIN
+
+
+def _terms_summary(results: Sequence[Result]) -> Iterator[Sheet]:
+    """Both passes of each case with terms, side by side."""
+    found = {(result.case, result.direction): _standing(result) for result in results if _has_terms(result)}
+    rows = [
+        [case, *(found.get((case, way), {}).get(cell, "-") for way in Direction for cell in ("Ratio", "To"))]
+        for case in dict.fromkeys(case for case, _ in found)
+    ]
+    if rows:
+        note = "A ratio is the fastest peer's time over flash3's."
+        yield Sheet("Masks, biases and dropout", ["Case", "Forward", "To", "Backward", "To"], rows, [note])
+
+
+def _sets(report: Report) -> Iterator[tuple[str, list[Result]]]:
+    """Each section, and one that has cases with and without terms again with only the latter."""
+    for (direction, group), results in report.sections().items():
+        yield f"{direction} {group}", results
+        if left_out := [result.case for result in results if _has_terms(result)]:
+            rest = [result for result in results if not _has_terms(result)]
+            yield f"{direction} {group} without {' and '.join(left_out)}", rest
+
+
 def _summary(report: Report) -> Sheet:
     rows = []
-    for (direction, group), results in report.sections().items():
+    for label, results in _sets(report):
         if ratios := score(results):
             mean, worst, counted = (
                 f"{ratios.mean:.2f}",
                 f"{ratios.worst:.2f}",
                 f"{ratios.cases} of {len(results)}",
             )
-            rows.append([f"{direction} {group}", mean, worst, ratios.worst_case, counted])
+            rows.append([label, mean, worst, ratios.worst_case, counted])
     header = ["Group", "Geometric mean", "Worst", "Worst case", "Cases"]
     return Sheet("Fastest peer's time over flash3's", header, rows)

@@ -1,6 +1,7 @@
 """Compiles the contenders' kernels in parallel, before anything is timed."""
 
 import multiprocessing
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import partial
@@ -8,26 +9,31 @@ from functools import partial
 import torch
 
 from flash3.profiling.contest import bind
-from flash3.profiling.peers import CONTENDERS, entrants
+from flash3.profiling.peers import CONTENDERS, entrants, lineup
+from flash3.profiling.results import is_ours
 from flash3.profiling.selection import Job
 from flash3.profiling.serving.peers import FORMS, cache_entrants
 from flash3.profiling.serving.workloads import CacheCase
 from flash3.profiling.workloads import Case, Direction
 
 
-def warm_caches(jobs: Sequence[Job], names: Sequence[str], workers: int) -> Iterator[tuple[int, int]]:
+def warm_caches(jobs: Sequence[Job], peers: Sequence[str], workers: int) -> Iterator[tuple[int, int]]:
     """Fills the contenders' disk caches in parallel, and yields (done, total) as it goes.
 
     Failures are left for the contest to meet and report.
     """
-    # In lineup order, so that no worker compiles flash3 after a peer has had the chance to patch the DSL.
-    tasks = [
-        task for name in names if CONTENDERS[name].disk_cache for job in jobs for task in _tasks(name, job)
-    ]
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+    entries = [(name, job) for job in jobs for name in lineup(*peers, group=job[0].group)]
+    # flash3 first, so that no worker compiles it after a peer has had the chance to patch the DSL.
+    entries.sort(key=lambda entry: not is_ours(entry[0]))
+    tasks = [task for name, job in entries if CONTENDERS[name].disk_cache for task in _tasks(name, job)]
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker) as pool:
         futures = [pool.submit(_run, task) for task in tasks]
         for done, _ in enumerate(as_completed(futures), start=1):
             yield done, len(tasks)
+
+
+def _start_worker() -> None:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # else each worker starts a pool of its own
 
 
 def _tasks(name: str, job: Job) -> list[Callable[[], None]]:

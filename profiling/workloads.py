@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import accumulate, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from flash3.profiling.terms import BLOCK_SIZE, PLAIN, Terms
 
 # What an H100 SXM sustains on a large GEMM, in 16 and in 8 bits, and on a large copy.
 PEAK_FLOPS = 810e12
@@ -18,6 +20,8 @@ PEAK_FLOPS_8BIT = 1320e12
 PEAK_BANDWIDTH = 3.0e12
 
 EIGHT_BIT = "8bit"  # the group in which the 8-bit contenders join the others
+MASKED = "masked"  # the group with mask tensors
+FLEX = "flex"  # the group that is measured against FlexAttention
 
 
 class Direction(StrEnum):
@@ -33,6 +37,12 @@ class Inputs(NamedTuple):
     v: Tensor
     dout: Tensor
     cu_seqlens: Tensor | None
+    options: dict[str, Any]  # flash3's keywords for the case's terms
+
+    @property
+    def learned(self) -> list[Tensor]:
+        """The options that need a gradient."""
+        return [each for each in self.options.values() if isinstance(each, Tensor) and each.requires_grad]
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,7 @@ class Case(Workload):
     window: tuple[int, int] = (-1, -1)
     ragged: bool = False
     deterministic: bool = False
+    terms: Terms = PLAIN
 
     @property
     def eight_bit(self) -> bool:
@@ -113,32 +124,44 @@ class Case(Workload):
         return self._describe(
             self.ragged,
             f"window {self.window}" if self.windowed else "",
+            *self.terms.labels,
             "deterministic" if self.deterministic else "",
             "8-bit" if self.eight_bit else "",
         )
 
     def sees(self, query: Tensor, key: Tensor) -> Tensor:
-        """The mask, on positions that broadcast against each other."""
+        """The causal and window mask, on positions that broadcast against each other."""
         left, right = self.reach
         return (key >= query - left) & (key <= query + right)
 
     def pairs(self) -> int:
-        """Visible (query, key) pairs of one head."""
+        """Visible (query, key) pairs of all heads. Padding and layouts are for cases with no other mask."""
+        if self.terms.key_lengths:
+            return self.heads * self.longest * sum(self.terms.key_lengths)
+        if self.terms.sparse:
+            sizes = (torch.arange(self.longest) // BLOCK_SIZE).bincount()
+            areas = self.terms.layout(self.heads, self.longest) * sizes[:, None] * sizes
+            return len(self.lengths) * int(areas.sum())
         hidden = (max(length - 1 - side, 0) for length in self.lengths for side in self.reach)
-        return sum(length**2 for length in self.lengths) - sum(edge * (edge + 1) // 2 for edge in hidden)
+        square = sum(length**2 for length in self.lengths)
+        return self.heads * (square - sum(edge * (edge + 1) // 2 for edge in hidden))
 
     def flops(self, direction: Direction) -> int:
         forward = direction == Direction.FORWARD
         depth = self.dim + self.dim_v if forward else 3 * self.dim + 2 * self.dim_v
-        return 2 * depth * self.heads * self.pairs()
+        return 2 * depth * self.pairs()
 
     def traffic(self, direction: Direction) -> int:
-        """Bytes of q, k, v and out, each moved once; backward moves their four gradients too."""
+        """Bytes of q, k and v without padding, out and a bias, each moved once; backward, gradients too."""
         if self.eight_bit:  # out is in 16 bits
             rows = self.heads * (self.dim + 2 * self.dim_v) + self.heads_kv * (self.dim + self.dim_v)
             return sum(self.lengths) * rows
         elements = sum(self.lengths) * (self.heads + self.heads_kv) * (self.dim + self.dim_v)
-        return elements * self.dtype.itemsize * (1 if direction == Direction.FORWARD else 2)
+        padding = sum(self.longest - keys for keys in self.terms.key_lengths)
+        bias = self.terms.bias * self.heads * self.longest**2
+        moved = elements - padding * self.heads_kv * (self.dim + self.dim_v) + bias
+        gradients = elements + self.terms.bias_grad * bias if direction == Direction.BACKWARD else 0
+        return (moved + gradients) * self.dtype.itemsize
 
     def floor_us(self, direction: Direction) -> float:
         peak = PEAK_FLOPS_8BIT if self.eight_bit else PEAK_FLOPS
@@ -154,6 +177,7 @@ class Case(Workload):
             v=normal(*rows, self.heads_kv, self.dim_v),
             dout=normal(*rows, self.heads, self.dim_v),
             cu_seqlens=torch.tensor(self.offsets, dtype=torch.int32, device=device) if self.ragged else None,
+            options=self.terms.options(self.heads, self.longest, normal, device),
         )
 
 
@@ -187,6 +211,15 @@ _LLAMA = Case("llama-8k", "model", (8192,) * 2, 32, 8, 128, 128, causal=True)
 _DOCUMENTS = lognormal_lengths(seed=1, median=600, sigma=1.2, cap=8192, total=32768)
 _CHAT = lognormal_lengths(seed=2, median=150, sigma=0.8, cap=2048, total=32768)
 _SENTENCES = lognormal_lengths(seed=3, median=40, sigma=0.7, cap=512, total=65536)
+_KEYS = tuple(256 + (2048 - 256) * index // 15 for index in range(16))
+
+KEY_PADDING = Case("key-padding", MASKED, (2048,) * 16, 16, 16, 128, 128, terms=Terms(key_lengths=_KEYS))
+BIAS = Case("bias", MASKED, (1024,) * 16, 16, 16, 64, 64, terms=Terms(bias=True))
+BIAS_GRAD = replace(BIAS, name="bias-grad", terms=Terms(bias=True, bias_grad=True))
+DROPOUT = Case("gpt2-dropout", "model", (1024,) * 16, 16, 16, 64, 64, causal=True, terms=Terms(dropout_p=0.1))
+SOFTCAP = Case("softcap-d256", "model", (4096,) * 4, 16, 8, 256, 256, causal=True, terms=Terms(softcap=50.0))
+ALIBI = Case("alibi", FLEX, (8192,) * 2, 16, 16, 128, 128, causal=True, terms=Terms(alibi=True))
+BLOCK_SPARSE = replace(ALIBI, name="block-sparse", causal=False, terms=Terms(density=0.25))
 
 CASES = {
     case.name: case
@@ -201,9 +234,16 @@ CASES = {
         Case("dit-d72", "model", (1024,) * 32, 16, 16, 72, 72),
         Case("video-32k", "model", (32760,), 12, 12, 128, 128),
         replace(_LLAMA, name="llama-8k-deterministic", deterministic=True),
+        DROPOUT,
+        SOFTCAP,
         Case("documents", "varlen", _DOCUMENTS, 32, 8, 128, 128, causal=True, ragged=True),
         Case("chat", "varlen", _CHAT, 32, 8, 128, 128, causal=True, ragged=True),
         Case("sentences", "varlen", _SENTENCES, 12, 12, 64, 64, ragged=True),
+        KEY_PADDING,
+        BIAS,
+        BIAS_GRAD,
+        ALIBI,
+        BLOCK_SPARSE,
         *_sweep(EIGHT_BIT, (4096, 16384), prefix="8bit-"),
     )
 }

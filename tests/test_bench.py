@@ -44,7 +44,7 @@ def simulated_gpu(monkeypatch):
 
 def test_groups_have_their_cases():
     sizes = {group: len(select(group)) for group in ("long", "short", "model", "varlen", "8bit")}
-    assert sizes == {"long": 12, "short": 12, "model": 8, "varlen": 3, "8bit": 12}
+    assert sizes == {"long": 12, "short": 12, "model": 10, "varlen": 3, "8bit": 12}
     ragged = [(len(case.lengths), sum(case.lengths)) for case in select("varlen")]
     assert ragged == [(28, 32768), (157, 32768), (1318, 65536)]
 
@@ -57,7 +57,7 @@ def test_patterns_select_each_case_once():
 @small_cases
 def test_pairs_are_those_of_the_mask(case):
     positions = map(torch.arange, case.lengths)
-    assert case.pairs() == sum(case.sees(each[:, None], each).sum() for each in positions)
+    assert case.pairs() == case.heads * sum(case.sees(each[:, None], each).sum() for each in positions)
 
 
 def test_floor_is_the_slower_of_arithmetic_and_memory():

@@ -10,10 +10,11 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend
 
 import flash3
 from flash3.problem import E4M3
-from flash3.profiling.peers import CONTENDERS, Attend, import_fa4, on_cudnn, refuse, through_sdpa
+from flash3.profiling.peers import CONTENDERS, Attend, import_fa4, pinned, refuse, through_sdpa
 from flash3.profiling.serving.workloads import CacheCase, CacheInputs
 
 
@@ -74,7 +75,7 @@ def sdpa(case: CacheCase, inputs: CacheInputs) -> Attend:
 
 
 def cudnn(case: CacheCase, inputs: CacheInputs) -> Attend:
-    return on_cudnn(sdpa(case, inputs))
+    return pinned(sdpa(case, inputs), SDPBackend.CUDNN_ATTENTION)
 
 
 def fa3(module: str, case: CacheCase, inputs: CacheInputs, **options: Any) -> Attend:
