@@ -7,6 +7,7 @@ from flash3.kernels.quant.format import DEPTH, KEY_BLOCK
 ROWS = 64  # rows of a WGMMA, and so of one warpgroup's tile
 PANEL = 64  # columns of a 128-byte swizzled panel of shared memory
 CELL = 64  # queries, and keys, by which masks are summarised
+RUN = 8  # keys of a mask that a thread loads at once
 STEP = 16  # depth of a WGMMA, in 16-bit values
 SHARED_BYTES = 227 * 1024  # the most that a CTA can have, on every Hopper card
 QUEUE_BYTES = 448
@@ -67,7 +68,7 @@ class Features:
 
     def alignment(self, block: int) -> int:
         """Walks start at a multiple of this."""
-        return block if self.sparse else 2 if self.dropout or self.dbias else 1
+        return block if self.sparse else RUN if self.mask else 2 if self.dropout else 1
 
 
 @dataclass(frozen=True)

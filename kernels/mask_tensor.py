@@ -1,15 +1,20 @@
 """Reads a block of attn_mask into an Accumulator's layout, and adds up a bias's gradient."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
 
-from flash3.kernels.hopper.dsl import jit, load_or, ptx, registers, select, vector
-from flash3.kernels.hopper.fragment import HALVES, Accumulator, unpack
+from flash3.kernels.config import RUN
+from flash3.kernels.hopper.dsl import jit, load_or, ptx, registers, select, thread, vector
+from flash3.kernels.hopper.fragment import HALVES, Accumulator, transpose_quad, unpack
 from flash3.kernels.terms import Site, Terms, own_columns
 
 BITS = {"bool": 8, "f16": 16, "bf16": 16, "f32": 32}
+
+Loader = Callable[[Site, Int32, int, tuple[int, ...]], list[Int32]]
 
 
 @dataclass(frozen=True)
@@ -27,11 +32,11 @@ class MaskTensor:
         """
         words = registers(len(halves) * width // (4 if self.dtype == "f32" else 8), Int32)
         if cutlass.const_expr(site.transposed):
-            self._fill(words, site, block, width, halves, paired=False)
-        elif (self.terms.settings.mask_pairs != 0) & ((block + site.first_key) & 1 == 0):
-            self._fill(words, site, block, width, halves, paired=True)
+            self._fill(words, self._by_element, site, block, width, halves)
+        elif (self.terms.settings.mask_runs != 0) & ((block + site.first_key) & (RUN - 1) == 0):
+            self._fill(words, self._by_run, site, block, width, halves)
         else:
-            self._fill(words, site, block, width, halves, paired=False)
+            self._fill(words, self._by_element, site, block, width, halves)
         return self._decode(words, width // 4)
 
     def hide(self, s: Accumulator, site: Site, block: Int32, hidden: float) -> None:
@@ -43,27 +48,53 @@ class MaskTensor:
             )
 
     def _fill(
-        self, words: cute.Tensor, site: Site, block: Int32, width: int, halves: tuple[int, ...], paired: bool
+        self, words: cute.Tensor, load: Loader, site: Site, block: Int32, width: int, halves: tuple[int, ...]
     ) -> None:
         """Values of up to 16 bits go two to a word, which halves the registers that a block takes."""
-        bits, loaded = BITS[self.dtype], []
-        first = site.column(block) + (0 if site.transposed else site.first_key)
+        for i, word in enumerate(load(site, block, width, halves)):
+            words[i] = word
+
+    def _by_element(self, site: Site, block: Int32, width: int, halves: tuple[int, ...]) -> list[Int32]:
+        bits, words = BITS[self.dtype], []
+        first = site.column(block) + site.first_key
         limit = site.columns if site.transposed else self.terms.settings.mask_keys
         for half in halves:
             offset, stride = site.locate(self.terms.settings.mask, half, block)
-            for column in own_columns(width)[:: 1 + paired]:
-                address = self.terms.at.mask + offset + (column * bits // 8 if paired else stride * column)
-                loaded += self._load(address, bits << paired, Uint32(first + column) < Uint32(limit))
-        if not paired and bits < 32:
-            loaded = [low | high << bits for low, high in zip(loaded[::2], loaded[1::2], strict=True)]
-        for i, word in enumerate(loaded):
-            words[i] = word
+            for column in own_columns(width):
+                words += self._load(offset + stride * column, bits, Uint32(first + column) < Uint32(limit))
+        return (
+            words
+            if bits == 32
+            else [low | high << bits for low, high in zip(words[::2], words[1::2], strict=True)]
+        )
 
-    def _load(self, address: Int64, bits: int, wanted: Boolean) -> list[Int32]:
-        count, absent = max(bits // 32, 1), (1 << bits) - 1 if self.dtype == "bool" else 0
-        kind, target = ("v2.b32", vector(0, 2)) if count == 2 else (f"u{bits}", "$0")
+    def _by_run(self, site: Site, block: Int32, width: int, halves: tuple[int, ...]) -> list[Int32]:
+        """L1 looks up one line a cycle, so a thread loads adjacent keys, and its quad then trades pairs."""
+        bits, settings, lane = BITS[self.dtype], self.terms.settings, thread() & 3
+        first, runs = block + site.first_key + RUN * lane, []
+        for half, column in product(halves, range(0, width, 4 * RUN)):
+            offset = settings.mask.offset(site.sequence, site.heads[half], site.rows[half]) + Int64(first) * (
+                bits // 8
+            )
+            wanted = Uint32(first + column) < Uint32(settings.mask_keys)
+            runs.append((column, self._load(offset + column * bits // 8, RUN * bits, wanted)))
+        words = []
+        for column, run in runs:
+            if bits == 8:
+                run = [pair for word in run for pair in (word, word >> 16)]
+            traded = [transpose_quad(run[i :: len(run) // 4]) for i in range(len(run) // 4)]
+            words += [
+                word for pair in list(zip(*traded, strict=True))[: (width - column) // 8] for word in pair
+            ]
+        return words
+
+    def _load(self, offset: Int64, bits: int, wanted: Boolean) -> list[Int32]:
+        if bits > 128:
+            return self._load(offset, 128, wanted) + self._load(offset + 16, bits - 128, wanted)
+        count, absent = max(bits // 32, 1), 0 if self.dtype != "bool" else 0xFF if bits == 8 else -1
+        kind, target = (f"v{count}.b32", vector(0, count)) if count > 1 else (f"u{bits}", "$0")
         code = f"@${count + 1} ld.global.nc.{kind} {target}, [${count}];"
-        return ptx(code, address, wanted, updates=[Int32(absent)] * count)
+        return ptx(code, self.terms.at.mask + offset, wanted, updates=[Int32(absent)] * count)
 
     def _decode(self, words: cute.Tensor, size: int) -> list[list[Int32 | Float32]]:
         loaded = [words[i] for i in range(cute.size(words))]

@@ -27,6 +27,7 @@ class Order(NamedTuple):
     tile_rows: Int32
     convoy: Int32  # tiles of one unit that stay together in the tail
     tail_tiles: Int32  # more balance better, but spread over more units than L2 may hold
+    across: Int32  # whether a padded batch goes out a head at a time, which keeps that head's bias in L2
 
 
 class Assignment(NamedTuple):
@@ -50,6 +51,10 @@ class Tally:
     @staticmethod
     def create(totals: int) -> "Tally":
         return Tally(registers(1, Int32, -WARP), registers(totals, Int32, 0), registers(1, Int32, 0))
+
+    def rewind(self) -> None:
+        self.first[0] = -WARP
+        self.totals.fill(0)
 
     @jit
     def find(self, ticket: Int32, count: Int32, sizes: Constexpr[Sizes]) -> tuple[Int32, list[Int32], Int32]:
@@ -108,7 +113,9 @@ class Schedule:
         if ticket < end:
             unit, tile = self.place(end - 1 - ticket, units, tiles)
         self.reset(ticket, end)
-        sequence, unit = divide(unit, self.order.units)
+        across = self.order.across != 0
+        outer, inner = divide(unit, select(across, self.sequences.batch, self.order.units))
+        sequence, unit = select(across, inner, outer), select(across, outer, inner)
         return Assignment(ticket < end, first + sequence, unit, tile)
 
     @jit

@@ -26,9 +26,9 @@ from flash3.kernels.hopper.tma import Box, Layout
 MARGINS = 2
 
 
-def load_entry(array: Int64, index: Int32, default: Int32, wanted: Boolean) -> Int32:
+def load_entry(array: Int64, index: Int32, default: Int32, wanted: Boolean, fresh: bool) -> Int32:
     """Of an array that may be null. With no branch, several such loads overlap."""
-    return load_or(array + 4 * Int64(index), default, wanted & (array != 0))
+    return load_or(array + 4 * Int64(index), default, wanted & (array != 0), fresh)
 
 
 class Span(NamedTuple):
@@ -51,6 +51,7 @@ class Sequences:
     extent: Int32  # rows of the tensor
     cu_seqlens: Int64
     seqused: Int64
+    fresh: Constexpr[bool] = False  # the arrays may be changing
 
     @property
     def packed(self) -> Boolean:
@@ -63,9 +64,9 @@ class Sequences:
     def span(self, index: Int32) -> Span:
         """Lengths are clamped to the tensor, so that wrong ones cannot lead outside it."""
         real, before, after = index < self.batch, index == self.batch + 1, index == self.batch
-        start = load_entry(self.cu_seqlens, index, Int32(0), ~before)
-        end = load_entry(self.cu_seqlens, select(before, 0, index + 1), self.extent, ~after)
-        used = load_entry(self.seqused, index, select(real, self.extent, 0), real)
+        start = load_entry(self.cu_seqlens, index, Int32(0), ~before, self.fresh)
+        end = load_entry(self.cu_seqlens, select(before, 0, index + 1), self.extent, ~after, self.fresh)
+        used = load_entry(self.seqused, index, select(real, self.extent, 0), real, self.fresh)
         start = clamp(start, 0, self.extent)
         end = clamp(end, start, self.extent)
         used = clamp(used, 0, end - start)

@@ -34,7 +34,7 @@ class Settings(NamedTuple):
     sink_bytes: Int32
     mask: Strides
     mask_keys: Int32  # keys that the mask has an entry for
-    mask_pairs: Int32  # whether keys 2n and 2n + 1 are one aligned load
+    mask_runs: Int32  # whether its keys come in aligned runs
     tree: Int32  # whether the mask covers only the keys at the queries' own positions
     summary: Strides  # of the boolean mask, by cell
     blocks: Strides

@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from tests.cases import GPU
+import flash3
+from tests.cases import GPU, int32, randn
 from tests.serving import LONG, MIXED, Request, appending, assert_same_bits, build, check, decodes, run
 
 SPLIT = {
@@ -158,3 +159,24 @@ def test_the_global_switch_is_deterministic_too():
     finally:
         torch.use_deterministic_algorithms(False)
     assert_same_bits(results, expected)
+
+
+@pytest.mark.hopper
+def test_lengths_that_the_previous_kernel_is_still_writing():
+    """The kernel starts while that one runs, and its guess from the old lengths must not stand."""
+    q, k, v = randn(4, 1, 8, 128), randn(4, 3000, 2, 128), randn(4, 3000, 2, 128)
+    # A slow call on one SM, whose output is these integers.
+    slow = torch.zeros(1, 65536, 1, 128, dtype=torch.bfloat16, device=q.device)
+    slow.view(torch.int32)[..., :4] = int32([2048, 256, 0, 1024])
+    written = torch.empty_like(slow[:, :1])
+    lengths = written.view(torch.int32).flatten()[:4]
+
+    def both():
+        lengths.fill_(5)
+        flash3.flash_attn_func(slow[:, :1], slow, slow, out=written)
+        return flash3.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths)
+
+    results = [both() for _ in range(3)]
+    assert lengths.tolist() == [2048, 256, 0, 1024]
+    expected = flash3.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths.clone())
+    assert all(torch.equal(out, expected) for out in results)

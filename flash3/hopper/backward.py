@@ -14,7 +14,7 @@ from flash3.kernels.backward.bookends import Bookend
 from flash3.kernels.backward.kernel import Backward
 from flash3.kernels.backward.layout import Geometry
 from flash3.kernels.backward.workspace import GROUP
-from flash3.kernels.config import Sweep, Variant
+from flash3.kernels.config import CELL, Sweep, Variant
 from flash3.problem import Gradients, Lengths, Problem, Terms
 
 BOOKEND_WARPS = 24  # an SM
@@ -65,7 +65,7 @@ class BackwardPass:
         dk, dv = (blank(x, (*x.shape[:-2], x.shape[-2] * self.parts, x.shape[-1])) for x in (k, v))
         lse, dlse = lse.contiguous(), dlse if dlse is None else dlse.contiguous()
         # With these features, a tile of keys may walk rows that the sweep for dq has skipped.
-        like = torch.zeros_like if self.features.sparse or self.features.dropout else torch.empty_like
+        like = torch.zeros_like if self.features.alignment(CELL) > 1 else torch.empty_like
         delta, residue = like(lse), like(lse) if self.features.bias else None
         workspace = lse.new_empty(self.workspace_size)
         dbias = self._bias_gradient(terms, dout, v, out, dlse)

@@ -35,7 +35,7 @@ class Cut(NamedTuple):
     batch: int
     packing: tuple[int, int, int]  # heads and positions of a warpgroup, and heads to an input head
     window: tuple[int, int]
-    order: tuple[int, int, int, int]  # units of a sequence, rows of a tile, tiles of a convoy and of the tail
+    order: tuple[int, int, int, int, int]  # the kernels' Order
     ctas: int
 
 
@@ -94,7 +94,7 @@ def cut_queries(problem: Problem, warpgroups: int, sms: int) -> Cut:
     heads = min(divisors, key=lambda heads: group // heads * ceil_div(rows, ROWS // heads * warpgroups))
     units, tile_rows = problem.heads // heads, ROWS // heads * warpgroups
     tiles = units * _tiles(problem.batch, problem.rows_q, problem.packed_q, tile_rows)
-    order = (units, tile_rows, 1, _tail(problem, sms))
+    order = (units, tile_rows, 1, _tail(problem, sms), _across(problem))
     return Cut(problem.batch, (heads, ROWS // heads, group), _window(problem), order, min(sms, tiles))
 
 
@@ -102,7 +102,7 @@ def cut_requests(problem: Problem, row_groups: int, sms: int) -> Cut:
     """Packs all the heads that fit, as any request may be one token. Splits then fill the card."""
     group = problem.heads // problem.heads_kv
     heads = next(_divisors(group))
-    order = (problem.heads // heads, ROWS // heads * row_groups, 1, _tail(problem, sms))
+    order = (problem.heads // heads, ROWS // heads * row_groups, 1, _tail(problem, sms), 0)
     return Cut(problem.batch, (heads, ROWS // heads, group), _window(problem), order, sms)
 
 
@@ -122,7 +122,7 @@ def cut_keys(problem: Problem, warpgroups: int, sms: int) -> Cut:
     wanted = 2 * sms if _is_triangular(problem) else sms  # the longest tile is twice the mean
     parts = max(min(wanted // tiles, walked // MIN_PART_ROWS), 1)
     convoy = ceil_div(mean_rows_k(problem), tile_rows * CONVOYS) or 1
-    order = (problem.heads_kv * parts, tile_rows, convoy, _tail(problem, sms))
+    order = (problem.heads_kv * parts, tile_rows, convoy, _tail(problem, sms), _across(problem))
     left, right = _window(problem)
     return Cut(problem.batch, (1, ROWS, parts), (right, left), order, min(sms, tiles * parts))
 
@@ -130,7 +130,7 @@ def cut_keys(problem: Problem, warpgroups: int, sms: int) -> Cut:
 def cut_rows(problem: Problem, warps: int) -> Cut:
     """For a pass over q's rows with no keys in it."""
     tiles = problem.heads * _tiles(problem.batch, problem.rows_q, problem.packed_q, 32)
-    return Cut(problem.batch, (1, ROWS, 1), (0, 0), (problem.heads, 32, 1, 1), min(warps, tiles))
+    return Cut(problem.batch, (1, ROWS, 1), (0, 0), (problem.heads, 32, 1, 1, 0), min(warps, tiles))
 
 
 def slots(batch: int, rows: int, packed: bool, size: int) -> tuple[int, int]:
@@ -179,6 +179,10 @@ def _window(problem: Problem) -> tuple[int, int]:
 
 def _is_sparse(problem: Problem) -> bool:
     return problem.mask_dtype == torch.bool or problem.block_size > 0
+
+
+def _across(problem: Problem) -> int:
+    return int(problem.masks_by_head and not _is_sparse(problem))
 
 
 def _is_triangular(problem: Problem) -> bool:

@@ -10,7 +10,7 @@ from flash3.hopper import cache, compiler
 from flash3.hopper.operands import addresses, launching
 from flash3.hopper.plan import MAX_ROWS, ceil_div
 from flash3.kernels import summary
-from flash3.kernels.config import CELL, Features
+from flash3.kernels.config import CELL, RUN, Features
 from flash3.kernels.dropout_format import threshold
 from flash3.kernels.terms import Settings, Strides
 from flash3.problem import Problem, Terms
@@ -49,7 +49,7 @@ class TermsPass:
         slopes, sinks, mask, blocks, seed = terms or NO_TENSORS
         cells = self._summarise(unexpanded(mask)) if self.summariser and mask is not None else None
         tensors = slopes, sinks, mask, cells, blocks, dbias
-        key = tuple(x is None or (x.shape, x.stride(), x.dtype, x.data_ptr() & 7) for x in tensors)
+        key = tuple(x is None or (x.shape, x.stride(), x.dtype, x.data_ptr() & 31) for x in tensors)
         if key not in self.settings:
             self.settings[key] = compiler.constant(self._settings(*tensors))
         return (
@@ -69,7 +69,7 @@ class TermsPass:
             sink_bytes=0 if sinks is None else sinks.itemsize,
             mask=strides(mask),
             mask_keys=keys if strides(mask).key or self.tree else MAX_ROWS,
-            mask_pairs=int(mask is not None and _has_pairs(mask)),
+            mask_runs=int(mask is not None and _has_runs(mask)),
             tree=int(self.tree),
             summary=strides(cells),
             blocks=strides(blocks),
@@ -92,8 +92,8 @@ class TermsPass:
         self.summariser(geometry, mask, cells, stream)
 
 
-def _has_pairs(mask: Tensor) -> bool:
+def _has_runs(mask: Tensor) -> bool:
     *outer, step = map(int, strides(mask))
     return (
-        step == mask.itemsize and math.gcd(mask.data_ptr(), mask.shape[-1] * step, *outer) % (2 * step) == 0
+        step == mask.itemsize and math.gcd(mask.data_ptr(), mask.shape[-1] * step, *outer) % (RUN * step) == 0
     )

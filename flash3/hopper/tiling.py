@@ -100,11 +100,17 @@ SPARSE = (
         128, 128,
         forward=Tiling(2, 128, 0, q_stages=2, stage_output=True),
         split=(
-            Sweep("q", 2, 128, stage_output=True),
+            Sweep("q", 2, 64, stages=4, stage_output=True),
             Sweep("kv", 2, 64, stages=3, stage_output=True, pingpong=False, preload=True),
         ),
     ),
     CROWDED[-1],
+)
+# A block mask alone tests no element, which leaves registers for wider steps.
+BLOCKS = (
+    SPARSE[0],
+    SPARSE[1]._replace(split=(Sweep("q", 2, 128, stage_output=True), SPARSE[1].split[1])),
+    SPARSE[2],
 )
 EIGHT_BIT = {  # the forward pass, for head dims up to these
     (64, 64): Tiling(3, stages=4, q_stages=2, stage_output=True, pingpong=False, overlap=False, carry=False),
@@ -154,5 +160,7 @@ def _look_up(table: dict[tuple[int, int], Tiling], variant: Variant) -> Tiling:
 
 def _row(variant: Variant) -> Row:
     features = variant.features
-    table = SPARSE if features.sparse else CROWDED if features.dropout or features.mask else TABLE
+    table = CROWDED if features.dropout or features.mask else TABLE
+    if features.sparse:
+        table = BLOCKS if table is TABLE else SPARSE
     return next(row for row in table if variant.dim <= row.dim and variant.dim_v <= row.dim_v)

@@ -91,9 +91,9 @@ def load_global(address: Int64, words: int, wanted: Boolean | bool = True) -> li
     return ptx(zeros + code, address, wanted, returns=[Int32] * words)
 
 
-def load_or(address: Int64, default: Any, wanted: Boolean) -> Any:
-    """An Int32 or a Float32, or the default if it is not wanted."""
-    return ptx("@$2 ld.global.b32 $0, [$1];", address, wanted, updates=[default])[0]
+def load_or(address: Int64, default: Any, wanted: Boolean, fresh: bool = False) -> Any:
+    """An Int32 or a Float32, or the default if it is not wanted. A `fresh` load passes L1 by."""
+    return ptx(f"@$2 ld{'.relaxed.gpu' * fresh}.global.b32 $0, [$1];", address, wanted, updates=[default])[0]
 
 
 def store_global(address: Int64, words: Sequence[Int32], wanted: Boolean) -> None:
@@ -118,9 +118,13 @@ def launch_persistent(kernel: Any, ctas: Int32, consumers: int, shared_bytes: in
     )
 
 
-def start_after_previous_kernel() -> None:
-    """Ends a CTA's set-up, which overlaps the stream's previous kernel and must touch no global memory."""
+def end_set_up() -> None:
+    """A CTA's set-up overlaps the stream's previous kernel, so it can rely on nothing in global memory."""
     cute.arch.mbarrier_init_fence()
     cute.arch.sync_threads()
     cute.arch.griddepcontrol_launch_dependents()
+
+
+def start_after_previous_kernel() -> None:
+    end_set_up()
     cute.arch.griddepcontrol_wait()

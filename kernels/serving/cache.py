@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute
 
 from flash3.kernels.hopper.dsl import ceil_div, clamp, divide, jit, load_or, select
 from flash3.kernels.schedule import WARP
@@ -17,10 +17,13 @@ IN_FLIGHT = 8  # entries of the page table that a lane checks at once
 class Cache:
     paging: Paging
     at: Requests
+    fresh: Constexpr[bool] = False  # the arrays may be changing
 
     @property
     def new(self) -> Sequences:
-        return Sequences(self.paging.batch, self.paging.rows_new, self.at.cu_seqlens_new, Int64(0))
+        return Sequences(
+            self.paging.batch, self.paging.rows_new, self.at.cu_seqlens_new, Int64(0), self.fresh
+        )
 
     def held(self, request: Int32) -> Int32:
         """Slots taken before the append. One more than the capacity stands for any excess."""
@@ -63,4 +66,4 @@ class Cache:
         return select(wanted & (Uint32(page) < Uint32(self.paging.pages)), page, -1)
 
     def _read(self, array: Int64, request: Int32, default: Int32) -> Int32:
-        return load_entry(array, request, default, request < self.paging.batch)
+        return load_entry(array, request, default, request < self.paging.batch, self.fresh)

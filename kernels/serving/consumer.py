@@ -14,9 +14,10 @@ from flash3.kernels.hopper.dsl import divide, jit, registers, select, store_glob
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, pair_up
 from flash3.kernels.hopper.ring import Queue
 from flash3.kernels.hopper.tma import Box
+from flash3.kernels.serving.balance import slabs_of
 from flash3.kernels.serving.layout import Addresses, Geometry
 from flash3.kernels.serving.partials import Partials
-from flash3.kernels.serving.splits import Split, slabs_of
+from flash3.kernels.serving.splits import Split
 from flash3.kernels.sparse import Stop
 from flash3.kernels.work import Share
 

@@ -9,7 +9,7 @@ from functools import partial
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Constexpr, Float32, GridConstant, Int32, Int64, cute
+from cutlass import Float32, GridConstant, Int32, Int64, cute
 from cutlass.experimental.cuda.tensor_map import TensorMap
 
 from flash3.kernels.config import WIDENER_REGISTERS, Tiling, Variant
@@ -20,25 +20,25 @@ from flash3.kernels.forward.producer import Producer, follow
 from flash3.kernels.forward.sources import Queries
 from flash3.kernels.hopper.arena import Arena
 from flash3.kernels.hopper.dsl import (
+    end_set_up,
     jit,
     launch_persistent,
-    ptx,
     registers,
-    start_after_previous_kernel,
     warp,
 )
-from flash3.kernels.hopper.ring import PAIR_BARRIER, Queue, TileRing
+from flash3.kernels.hopper.ring import Queue, TileRing
 from flash3.kernels.hopper.tma import Tma, describe
 from flash3.kernels.mask import Window
 from flash3.kernels.output import Staged
 from flash3.kernels.sequence import Sequences
+from flash3.kernels.serving.balance import Balance, portion
 from flash3.kernels.serving.cache import Cache
 from flash3.kernels.serving.consumer import Cached, Verdict
 from flash3.kernels.serving.latent import Latent, Relay
 from flash3.kernels.serving.layout import Addresses, Geometry, Requests
 from flash3.kernels.serving.pages import Pages
 from flash3.kernels.serving.queries import LatentQueries, WidenedQueries
-from flash3.kernels.serving.splits import Split, Splitter, portion
+from flash3.kernels.serving.splits import Split, Splitter, ask_for_more
 from flash3.kernels.serving.widener import Widener, narrow_ring, narrow_tiles
 from flash3.kernels.terms import Terms
 
@@ -101,18 +101,20 @@ class Serving:
         q = self._queries(q_map, qv_map, geometry, at.q)
         k = Pages(cache, Tma.bind(k_map, geometry.k, geometry.piece), geometry, at.k, k_tiles)
         v = Pages(cache, Tma.bind(v_map, geometry.v, geometry.piece), geometry, at.v, v_tiles)
-        start_after_previous_kernel()
-
         queries = Sequences(partition.batch, geometry.q.rows, cache.at.cu_seqlens_q, cache.at.seqused_q)
-        splitter = Splitter.create(arena, geometry, queries, cache, counters, variant, tiling)
-        splitter.weigh(k_tiles.first.address, warps)  # before any block is loaded there
+        splitter = Splitter.create(
+            Balance(geometry, arena.take(8), variant, tiling), queries, cache, counters, buffers.queue
+        )
+        end_set_up()
+        splitter.start(k_tiles.first.address, warps)  # before any block is loaded there
+
         producer = Producer(partition, buffers, None, variant, tiling)
         consumer_registers, producer_registers = tiling.registers(variant)
         role = warp()
         if role < 4:
             cute.arch.setmaxregister_decrease(producer_registers)
             if role == 0:
-                _announce(splitter, buffers.queue)
+                splitter.run()
             elif role == 1:
                 follow(buffers.queue, [partial(producer.load_blocks, Asking(k)), _ask_if_empty])
             elif role == 2:
@@ -187,17 +189,6 @@ class Serving:
         )
 
 
-@jit
-def _announce(splitter: Constexpr[Splitter], queue: Queue) -> None:
-    """An item is claimed once most keys of the last are on their way: any sooner unbalances the SMs."""
-    more = Boolean(True)
-    while more:
-        work = splitter.claim()
-        queue.put(work)
-        more = cute.arch.vote_any_sync(work.sequence >= 0)  # tells the compiler that all lanes agree
-        ptx(f"@$0 bar.sync {PAIR_BARRIER}, 64;", more)
-
-
 @dataclass(frozen=True)
 class Asking:
     """Loads K, and asks for the next item just soon enough that it is there in time."""
@@ -207,15 +198,11 @@ class Asking:
     def load(self, work: Split, key: Int32) -> None:
         self.k.load(work, key)
         ahead, size = work.begin + NOTICE * self.k.tiles.first.rows, self.k.tiles.first.rows
-        _ask((key == ahead) | ((key < ahead) & (key + size >= work.end)))
+        ask_for_more((key == ahead) | ((key < ahead) & (key + size >= work.end)))
 
 
 def _ask_if_empty(work: Split) -> None:
-    _ask(work.end == work.begin)
-
-
-def _ask(when: Boolean) -> None:
-    ptx(f"@$0 bar.arrive {PAIR_BARRIER}, 64;", when)
+    ask_for_more(work.end == work.begin)
 
 
 def _inspect(cache: Cache, window: Window, verdicts: Queue, work: Split) -> None:

@@ -1,0 +1,133 @@
+"""How many splits each request gets: its keys are cut in proportion to its share of the batch's work.
+
+Every CTA sums the same work from the same lengths, so all agree on the splits with no planning launch.
+Rounding the count down keeps a small batch to one wave, and bounds the workspace by the number of CTAs.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, cute
+
+from flash3.kernels.config import ROWS, SLAB, SLABS_PER_CONSUMER, Tiling, Variant
+from flash3.kernels.hopper.dsl import ceil_div, clamp, jit, ptx, select, vector, warp
+from flash3.kernels.schedule import WARP
+from flash3.kernels.sequence import Packing, Span
+from flash3.kernels.serving.layout import Geometry
+
+GOOD_FIT = 0.85  # share of the CTAs' time that is spent on keys
+
+
+class Request(NamedTuple):
+    queries: Span
+    keys: Span
+    entry: Int32  # of the cache
+
+
+Reader = Callable[[Int32], Request]  # a whole warp calls it, each lane with any index
+
+
+def portion(total: Int32, index: Int32, count: Int32) -> tuple[Int32, Int32]:
+    """The range that is the index-th of `count` nearly equal parts. Floats, as the products may overflow."""
+    size = Float32(total) * _inverse(count)
+    begin, end = (cutlass.min(Int32((Float32(i) + 2**-10) * size), total) for i in (index, index + 1))
+    return select(index == 0, 0, begin), select(index + 1 == count, total, end)
+
+
+def slabs_of(rows: Int32, packing: Packing) -> Int32:
+    """Of workspace, for one consumer's part of a tile of a request with this many queries."""
+    return ceil_div(cutlass.min(rows, packing.positions) * packing.heads, SLAB)
+
+
+@dataclass(frozen=True)
+class Balance:
+    geometry: Geometry
+    plan: Int32  # in shared memory, as registers are short: the keys that a CTA is to walk, and the waves
+    variant: Constexpr[Variant]
+    tiling: Constexpr[Tiling]
+
+    def weigh_few(self, read: Reader) -> None:
+        """The first warp sums the work of a request to a lane."""
+        self._plan(*_over_warp(*self._work(read, cute.arch.lane_idx())))
+
+    @jit
+    def weigh(self, read: Constexpr[Reader], scratch: Int32, warps: Constexpr[int]) -> None:
+        """The whole CTA sums the work of any batch, in a fixed order."""
+        keys, tiles, longest = Float32(0.0), Int32(0), Int32(0)
+        for first in cutlass.range(WARP * warp(), self.geometry.paging.batch, WARP * warps, unroll=1):
+            more_keys, more_tiles, length = self._work(read, first + cute.arch.lane_idx())
+            keys, tiles, longest = keys + more_keys, tiles + more_tiles, cutlass.max(longest, length)
+        keys, tiles, longest = _over_warp(keys, tiles, longest)
+        if self.geometry.paging.batch > WARP:
+            keys, tiles, longest = _over_warp(*_of_each_warp(scratch, warps, keys, tiles, longest))
+        self._plan(keys, tiles, longest)
+
+    def sizes(self, request: Request) -> tuple[list[Int32], Int32]:
+        """The request's tickets and slabs of workspace, and the splits of each of its tiles."""
+        (tiles, keys), slabs = self._measure(request), self.slabs(request.queries.rows)
+        room = (SLABS_PER_CONSUMER * self.tiling.warpgroups + 0.5) * _inverse(slabs)  # in waves
+        share, waves = ptx("ld.shared.v2.f32 {$0, $1}, [$2];", self.plan, returns=[Float32] * 2)
+        waves = cutlass.max(Int32(cute.arch.fmin(waves, room)), 1)
+        balanced = Float32(keys) * Float32(waves) * _inverse(share)
+        # One warpgroup merges a tile's splits. Past this many, that takes longer than they save.
+        merged = cutlass.min(request.queries.rows * self.geometry.partition.packing.heads, ROWS)
+        useful = cute.math.sqrt(Float32(keys) * _inverse(merged), fastmath=True)
+        most = cutlass.min(ceil_div(keys, self.tiling.block_keys), self.geometry.max_splits)
+        count = cutlass.max(clamp(Int32(cute.arch.fmin(balanced, useful)), 0, most), 1)
+        return [tiles * count, select(count > 1, tiles * count * slabs, 0)], count
+
+    def slabs(self, rows: Int32) -> Int32:
+        """Of workspace, for one split of a tile."""
+        packing, groups = self.geometry.partition.packing, self.tiling.row_groups(self.variant)
+        busy = sum((Int32(rank * packing.positions < rows) for rank in range(1, groups)), Int32(1))
+        return slabs_of(rows, packing) * busy * (self.tiling.warpgroups // groups)
+
+    def _measure(self, request: Request) -> tuple[Int32, Int32]:
+        """The request's tiles, and the most keys that one of them walks."""
+        window, order, queries = (
+            self.geometry.partition.window,
+            self.geometry.partition.order,
+            request.queries,
+        )
+        keys = cutlass.min(request.keys.used, window.width + cutlass.min(queries.used, order.tile_rows))
+        return ceil_div(queries.rows, order.tile_rows) * order.units, select(queries.used > 0, keys, 0)
+
+    def _work(self, read: Reader, index: Int32) -> tuple[Float32, Int32, Int32]:
+        """The keys of all of a request's tiles, the tiles that have any, and the keys of one."""
+        batch = self.geometry.paging.batch
+        tiles, keys = self._measure(read(cutlass.min(index, batch - 1)))
+        keys = select(index < batch, keys, 0)
+        return Float32(tiles) * Float32(keys), select(keys > 0, tiles, 0), keys
+
+    def _plan(self, keys: Float32, tiles: Int32, longest: Int32) -> None:
+        """Each wave of splits costs a merge, so more are taken only if the longest request fits one badly."""
+        ctas = cute.arch.grid_dim()[0]
+        share = keys * _inverse(ctas)
+        splits = cutlass.max(Int32(Float32(longest) * _inverse(share)), 1)
+        fits = share * Float32(splits) >= GOOD_FIT * Float32(longest) * Float32(
+            ceil_div(tiles * splits, ctas)
+        )
+        waves = select(fits, 1.0, share * _inverse(self.geometry.wave_keys))
+        ptx("@$3 st.shared.v2.f32 [$0], {$1, $2};", self.plan, share, waves, warp() == 0)
+
+
+def _inverse(value: Int32 | Float32) -> Float32:
+    return cute.arch.rcp_approx(Float32(value))
+
+
+def _over_warp(keys: Float32, tiles: Int32, longest: Int32) -> tuple[Float32, Int32, Int32]:
+    (tiles,) = ptx("redux.sync.add.s32 $0, $1, -1;", tiles, returns=[Int32])
+    (longest,) = ptx("redux.sync.max.s32 $0, $1, -1;", longest, returns=[Int32])
+    return cute.arch.warp_reduction_sum(keys), tiles, longest
+
+
+def _of_each_warp(scratch: Int32, warps: int, *values: Float32 | Int32) -> list[Float32 | Int32]:
+    """Lane i gets the three values of warp i, or zeros."""
+    ptx(f"st.shared.v4.b32 [$0], {vector(1, 4)};", scratch + 16 * warp(), *values, 0)
+    cute.arch.sync_threads()
+    lane, zeros = cute.arch.lane_idx(), [Float32(0.0), Int32(0), Int32(0), Int32(0)]
+    return ptx(
+        f"@$5 ld.shared.v4.b32 {vector(0, 4)}, [$4];", scratch + 16 * lane, lane < warps, updates=zeros
+    )[:3]
