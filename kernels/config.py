@@ -8,6 +8,7 @@ ROWS = 64  # rows of a WGMMA, and so of one warpgroup's tile
 PANEL = 64  # columns of a 128-byte swizzled panel of shared memory
 CELL = 64  # queries, and keys, by which masks are summarised
 RUN = 8  # keys of a mask that a thread loads at once
+PIECE = 16  # keys of a paged cache that one TMA copy takes
 STEP = 16  # depth of a WGMMA, in 16-bit values
 SHARED_BYTES = 227 * 1024  # the most that a CTA can have, on every Hopper card
 QUEUE_BYTES = 448

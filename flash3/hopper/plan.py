@@ -1,6 +1,5 @@
 """From a problem's sizes to how a kernel will cut it up. Pure arithmetic."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from flash3.cache_problem import CacheProblem
-from flash3.kernels.config import PANEL, ROWS, STEP, Features, Variant
+from flash3.kernels.config import PANEL, PIECE, ROWS, STEP, Features, Variant
 from flash3.kernels.quant.format import padded
 from flash3.problem import E4M3, Problem, out_dtype
 from flash3.recipe import Recipe
@@ -22,7 +21,6 @@ DTYPES = {
 }
 MAX_DIM = 256
 MAX_LATENT_DIM = 512
-MIN_PIECE = 8  # keys for which a TMA copy is worth its instructions
 MAX_ROWS = 2**29  # sums of two lengths and a window must fit in 32 bits
 TAIL_WAVES = 2  # of tiles that go out longest first, where tiles differ in length
 CONVOYS = 8  # of a unit's tiles of keys in the tail. Alone, each would find none of its queries in L2
@@ -110,8 +108,7 @@ def pieces(problem: CacheProblem, block_keys: int) -> tuple[int, int]:
     """The keys that one TMA copy takes, and the multiple of slots at which it may start: 0 if at none."""
     if not problem.paged:
         return block_keys, 1
-    piece = math.gcd(problem.page_size, block_keys & -block_keys)
-    return (piece, piece) if piece >= MIN_PIECE else (MIN_PIECE, 0)
+    return PIECE, 0 if problem.page_size % PIECE else PIECE
 
 
 def cut_keys(problem: Problem, warpgroups: int, sms: int) -> Cut:

@@ -119,7 +119,7 @@ EIGHT_BIT = {  # the forward pass, for head dims up to these
 }
 E4M3_CACHE = {
     (64, 64): Tiling(2, 128, 64, carry=False, e4m3_stages=4),
-    (128, 128): Tiling(2, 96, 32, carry=False, e4m3_stages=4),
+    (128, 128): Tiling(2, 128, 64, carry=False),
     (256, 256): Tiling(1, 64, 0, carry=False),
 }
 LATENT = Tiling(2, 64, 0, pingpong=False, overlap=False, carry=False)

@@ -7,6 +7,7 @@ offset, which may wrap, spelled as the coordinates on two further axes. The idea
 descriptors. The map's base must stay a real address: a box that is wholly outside still touches it.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -90,35 +91,46 @@ class Tma:
         """Starts a copy into an acquired stage, which is full once it is published and all have landed."""
         ring.expect(self.box_rows * (ROW_BYTES * len(list(tile.panels()))))
         for column, address in tile.panels():
-            self._issue(f"{ELECT} {LOAD} [$6], [$0, {vector(1, 5)}], [$7]", box, column, address, ring.full)
+            self._issue(
+                f"{LOAD} [$6], [$0, {vector(1, 5)}], [$7]", self.locate(box), column, address, ring.full
+            )
 
-    def fill_by_lanes(self, tile: Tile, first: Int32, box: Box, ring: Ring, read_once: Boolean) -> None:
-        """The same, but each lane copies a box of its own, to the tile's rows from `first` on."""
+    def fill_in_pieces(
+        self, tile: Tile, rows: int, places: Iterable[list[Int32]], ring: Ring, policy: Int64
+    ) -> None:
+        """The same, for a tile of several boxes of so many rows, which have been located."""
         ring.expect(tile_bytes(tile.rows, tile.columns))
-        policy = select(read_once, _policy("evict_first"), _policy("evict_normal"))
-        for column, address in tile.from_row(first).panels():
-            instruction = f"@$9 {LOAD}.L2::cache_hint [$6], [$0, {vector(1, 5)}], [$7], $8"
-            self._issue(instruction, box, column, address, ring.full, policy, first < tile.rows)
+        instruction = f"{LOAD}.L2::cache_hint [$6], [$0, {vector(1, 5)}], [$7], $8"
+        for i, place in enumerate(places):
+            for column, address in tile.from_row(i * rows).panels():
+                self._issue(instruction, place, column, address, ring.full, policy)
 
     def prefetch(self, columns: int, box: Box) -> None:
         """Brings a tile as far as L2."""
         for column in range(0, columns, PANEL):
             self._issue(
-                f"{ELECT} cp.async.bulk.prefetch.tensor.5d.L2.global [$0, {vector(1, 5)}]", box, column
+                f"cp.async.bulk.prefetch.tensor.5d.L2.global [$0, {vector(1, 5)}]", self.locate(box), column
             )
 
     def store(self, tile: Tile, box: Box) -> None:
         copy = "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
         for column, address in tile.panels():
-            self._issue(f"{ELECT} {copy} [$0, {vector(1, 5)}], [$6]", box, column, address)
+            self._issue(f"{copy} [$0, {vector(1, 5)}], [$6]", self.locate(box), column, address)
         cute.arch.cp_async_bulk_commit_group()
 
-    def _issue(self, instruction: str, box: Box, column: int, *others: Any) -> None:
+    def locate(self, box: Box) -> list[Int32]:
+        """The coordinates after the column."""
         slide = self.layout.batch_stride * Int64(box.batch) + self.layout.row_stride * Int64(box.end - EXTENT)
         digits = (Int32(slide >> shift) & (EXTENT - 1) for shift in SLIDE_SHIFTS)
-        coordinates = (column, box.head, EXTENT + box.row - box.end, *digits)
-        ptx(f"{{ {instruction}; }}", self.descriptor, *coordinates, *others)
+        return [box.head, EXTENT + box.row - box.end, *digits]
+
+    def _issue(self, instruction: str, place: list[Int32], column: int, *others: Any) -> None:
+        ptx(f"{{ {ELECT} {instruction}; }}", self.descriptor, column, *place, *others)
 
 
-def _policy(priority: str) -> Int64:
-    return ptx(f"createpolicy.fractional.L2::{priority}.b64 $0;", returns=[Int64], pure=True)[0]
+def cache_policy(read_once: Boolean) -> Int64:
+    """What is read once is the first to leave L2."""
+    code = "createpolicy.fractional.L2::evict_{}.b64 $0;"
+    return select(
+        read_once, *(ptx(code.format(x), returns=[Int64], pure=True)[0] for x in ("first", "normal"))
+    )

@@ -38,11 +38,9 @@ from flash3.kernels.serving.latent import Latent, Relay
 from flash3.kernels.serving.layout import Addresses, Geometry, Requests
 from flash3.kernels.serving.pages import Pages
 from flash3.kernels.serving.queries import LatentQueries, WidenedQueries
-from flash3.kernels.serving.splits import Split, Splitter, ask_for_more
+from flash3.kernels.serving.splits import Split, Splitter
 from flash3.kernels.serving.widener import Widener, narrow_ring, narrow_tiles
 from flash3.kernels.terms import Terms
-
-NOTICE = 1  # blocks still to load when the next item is claimed
 
 
 @dataclass(frozen=True)
@@ -99,7 +97,7 @@ class Serving:
         relay = Relay.create(arena) if cutlass.const_expr(variant.cache == "latent") else None
         buffers.clear_idle_rows(variant, tiling, partition.packing)
         q = self._queries(q_map, qv_map, geometry, at.q)
-        k = Pages(cache, Tma.bind(k_map, geometry.k, geometry.piece), geometry, at.k, k_tiles)
+        k = Pages(cache, Tma.bind(k_map, geometry.k, geometry.piece), geometry, at.k, k_tiles, asks=True)
         v = Pages(cache, Tma.bind(v_map, geometry.v, geometry.piece), geometry, at.v, v_tiles)
         queries = Sequences(partition.batch, geometry.q.rows, cache.at.cu_seqlens_q, cache.at.seqused_q)
         splitter = Splitter.create(
@@ -116,9 +114,9 @@ class Serving:
             if role == 0:
                 splitter.run()
             elif role == 1:
-                follow(buffers.queue, [partial(producer.load_blocks, Asking(k)), _ask_if_empty])
+                follow(buffers.queue, [k.serve])
             elif role == 2:
-                follow(buffers.queue, [partial(producer.load_blocks, v)])
+                follow(buffers.queue, [v.serve])
             else:
                 inspect = partial(_inspect, cache, partition.window, verdicts)
                 follow(buffers.queue, [producer.query_loader(q), inspect])
@@ -187,22 +185,6 @@ class Serving:
             verdicts=verdicts,
             descales=registers(2, Float32, 1.0),
         )
-
-
-@dataclass(frozen=True)
-class Asking:
-    """Loads K, and asks for the next item just soon enough that it is there in time."""
-
-    k: Pages
-
-    def load(self, work: Split, key: Int32) -> None:
-        self.k.load(work, key)
-        ahead, size = work.begin + NOTICE * self.k.tiles.first.rows, self.k.tiles.first.rows
-        ask_for_more((key == ahead) | ((key < ahead) & (key + size >= work.end)))
-
-
-def _ask_if_empty(work: Split) -> None:
-    ask_for_more(work.end == work.begin)
 
 
 def _inspect(cache: Cache, window: Window, verdicts: Queue, work: Split) -> None:

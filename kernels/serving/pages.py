@@ -1,18 +1,22 @@
 """Loads blocks from the cache's pages. Slots outside the work's keys, or with no page, arrive as zeros."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
-from flash3.kernels.hopper.dsl import jit, ptx, select
+from flash3.kernels.config import PIECE
+from flash3.kernels.hopper.dsl import divide, jit, ptx, registers, select
 from flash3.kernels.hopper.ring import TileRing
 from flash3.kernels.hopper.tile import ROW_BYTES, Tile
-from flash3.kernels.hopper.tma import Box, Tma
+from flash3.kernels.hopper.tma import Box, Tma, cache_policy
 from flash3.kernels.schedule import WARP
 from flash3.kernels.serving.cache import Cache
 from flash3.kernels.serving.layout import Geometry
-from flash3.kernels.serving.splits import Split
+from flash3.kernels.serving.splits import Split, ask_for_more
+
+NOTICE = 1  # blocks still to load when the next item is claimed
 
 
 @dataclass(frozen=True)
@@ -27,52 +31,105 @@ class Pages:
     geometry: Geometry
     address: Int64
     tiles: TileRing
+    asks: Constexpr[bool] = False  # for the next work item
 
     @jit
-    def load(self, work: Split, key: Int32) -> None:
-        slot, count = work.walked_start + key, cutlass.min(work.end - key, self.tiles.first.rows)
-        partition, alignment = self.geometry.partition, self.geometry.alignment
-        early = partition.window.band(work.position, work.used, work.walked_used).begin(0) - key
-        # Keys that no other tile reads come from DRAM, which is fastest with few loads in flight.
-        read_once, ring = work.rows <= partition.order.tile_rows, self.tiles.ring
-        ring.wait_behind(select(read_once, self.geometry.in_flight, ring.stages))
-        if (alignment > 0) & (slot & (alignment - 1) == 0) & (early <= 0):
-            self._copy(work, slot, count, read_once)
+    def serve(self, work: Split) -> None:
+        """Last block first, as the consumers take them."""
+        gathered = cute.arch.make_warp_uniform(self._gathered(work))
+        if self.tma.box_rows == self.tiles.first.rows:
+            self._copy(work, gathered, self.tiles.first.rows)
         else:
-            self._gather(work, slot, early, count)
-        cute.arch.sync_warp()
+            self._copy(work, gathered, PIECE)
+        for block in cutlass.range(gathered - 1, -1, -1, unroll=1):
+            self._gather(work, work.begin + block * self.tiles.first.rows)
+            self._publish(work, block)
+        if cutlass.const_expr(self.asks):
+            ask_for_more(work.end == work.begin)
+
+    def _gathered(self, work: Split) -> Int32:
+        """How many of the first blocks TMA cannot copy."""
+        blocks, alignment = work.blocks(self.tiles.first.rows), self.geometry.alignment
+        aligned = (alignment > 0) & ((work.walked_start + work.begin) & (alignment - 1) == 0)
+        return select(aligned, cutlass.min(Int32(work.begin < self._lowest(work)), blocks), blocks)
+
+    def _lowest(self, work: Split) -> Int32:
+        return self.geometry.partition.window.band(work.position, work.used, work.walked_used).begin(0)
+
+    @jit
+    def _copy(self, work: Split, last: Int32, piece: Constexpr[int]) -> None:
+        """Each instruction here delays the consumers, so lanes locate many blocks' pieces at once."""
+        size, policy = self.tiles.first.rows, cache_policy(self._read_once(work))
+        # Hidden from ptxas, which would work the descriptor's address out anew for every copy.
+        tma = replace(self.tma, descriptor=cute.arch.shuffle_sync(self.tma.descriptor, 0))
+        places, lane = registers(3, Int32, 0), Int32(WARP)
+        for block in cutlass.range(work.blocks(size) - 1, last - 1, -1, unroll=1):
+            if lane + size // piece > WARP:
+                places[0], places[1], places[2] = self._locate_pieces(work, block, piece)
+                lane = Int32(0)
+            pieces = _of_lanes(work.head_kv, places, lane, size // piece)
+            tma.fill_in_pieces(self._acquire(work), piece, pieces, self.tiles.ring, policy)
+            self._publish(work, block)
+            lane += size // piece
+
+    def _locate_pieces(self, work: Split, top: Int32, piece: int) -> list[Int32]:
+        size = self.tiles.first.rows
+        top = cute.arch.make_warp_uniform(top)  # or the compiler keeps a running value for each term below
+        back, index = divide(cute.arch.lane_idx(), size // piece)
+        key = work.begin + (top - back) * size + index * piece
+        page, row = self.cache.locate(work.entry, work.walked_start + key, (back <= top) & (key < work.end))
+        end = row + select(page < 0, 0, cutlass.min(work.end - key, piece))
+        return self.tma.locate(Box(cutlass.max(page, 0), row, work.head_kv, end))[1:]
+
+    def _read_once(self, work: Split) -> Boolean:
+        return work.rows <= self.geometry.partition.order.tile_rows
+
+    @jit
+    def _acquire(self, work: Split) -> Tile:
+        """Keys that no other tile reads come from DRAM, which is fastest with few loads in flight."""
+        if self._read_once(work):
+            self.tiles.ring.wait_behind(self.geometry.in_flight)
+        return self.tiles.acquire()
+
+    def _publish(self, work: Split, block: Int32) -> None:
         self.tiles.ring.publish()
+        if self.asks:
+            ask_for_more(block == cutlass.min(NOTICE, work.blocks(self.tiles.first.rows) - 1))
 
-    def _copy(self, work: Split, slot: Int32, count: Int32, read_once: Boolean) -> None:
-        """A lane to a piece."""
-        first = cute.arch.lane_idx() * self.tma.box_rows
-        page, row = self.cache.locate(work.entry, slot + first, first < count)
-        end = row + select(page < 0, 0, cutlass.min(count - first, self.tma.box_rows))
-        box, tile = Box(cutlass.max(page, 0), row, work.head_kv, end), self.tiles.acquire()
-        self.tma.fill_by_lanes(tile, first, box, self.tiles.ring, read_once)
-
-    def _gather(self, work: Split, slot: Int32, begin: Int32, end: Int32) -> None:
-        """Each lane finds some of the block's rows. Then eight lanes copy each row's 128 bytes of a panel."""
-        keys = self.tiles.first.rows
-        rows = (first + cute.arch.lane_idx() for first in range(0, keys, WARP))
-        found = [self.cache.locate(work.entry, slot + row, (row >= begin) & (row < end)) for row in rows]
-        tile = self.tiles.acquire()
-        for first, (page, row) in zip(range(0, keys, WARP), found, strict=True):
+    @jit
+    def _gather(self, work: Split, key: Int32) -> None:
+        """Each lane finds a row, a turn ahead. Then eight lanes copy each row's 128 bytes of a panel."""
+        page, row = self._find(work, key, Int32(0))
+        tile = self._acquire(work)
+        for first in cutlass.range(0, tile.rows, WARP, unroll=1):
             source = self.address + self.tma.layout.offset(Box(page, row, work.head_kv, row))
-            self._gather_rows(
-                tile.from_row(first), min(WARP, keys - first), select(page < 0, Int64(0), source)
-            )
+            source = select(page < 0, Int64(0), source)
+            page, row = self._find(work, key, first + WARP)
+            self._gather_rows(tile.from_row(first), tile.rows - first, source)
         ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", self.tiles.ring.full)
+        cute.arch.sync_warp()
 
-    def _gather_rows(self, tile: Tile, count: int, sources: Int64) -> None:
-        row, chunk = cute.arch.lane_idx() >> 3, cute.arch.lane_idx() & 7
+    def _find(self, work: Split, key: Int32, first: Int32) -> tuple[Int32, Int32]:
+        key = cute.arch.make_warp_uniform(key + first) + cute.arch.lane_idx()
+        return self.cache.locate(
+            work.entry, work.walked_start + key, (key >= self._lowest(work)) & (key < work.end)
+        )
+
+    def _gather_rows(self, tile: Tile, count: Int32, sources: Int64) -> None:
+        row, chunk = divide(cute.arch.lane_idx(), 8)
         offset = row * ROW_BYTES + ((chunk ^ row) << 4)
-        for first in range(0, count, 4):
+        for first in range(0, WARP, 4):
             source = cute.arch.shuffle_sync(sources, first + row)
             for column, panel in tile.from_row(first).panels():
                 ptx(
-                    "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;",
+                    "@$3 cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;",
                     panel + (offset ^ ((first & 4) << 4)),
                     source + Int64(16 * chunk) + 2 * column,
                     (source == 0) | (column + 8 * chunk >= self.tma.layout.columns),  # then it writes zeros
+                    Boolean(tile.rows % WARP == 0) | (count > first & -16),
                 )
+
+
+def _of_lanes(head: Int32, places: cute.Tensor, first: Int32, count: int) -> Iterator[list[Int32]]:
+    for lane in range(count):
+        yield [head, *(cute.arch.shuffle_sync(places[i], first + lane) for i in range(3))]
