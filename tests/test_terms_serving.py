@@ -181,8 +181,10 @@ def test_explain_takes_the_options():
 @pytest.mark.large
 def test_torch_compile():
     call = build(speculating(5), **terms.on_a_cache(6, 5, 5))
-    expected = check(call)
-    assert_same_bits(run(call, compiled(flash3.flash_attn_with_kvcache)), expected)
+    traced = call.unguarded()
+    # Not through `run`: dynamo cannot trace under its dispatch mode.
+    results = compiled(flash3.flash_attn_with_kvcache)(**traced.arguments, return_lse=True)
+    assert_same_bits(results, check(call))
 
 
 @pytest.mark.large
