@@ -7,7 +7,7 @@ import pytest
 import flash3
 from flash3 import Tiling
 from flash3.hopper import tiling
-from flash3.kernels.config import SHARED_BYTES, Variant
+from flash3.kernels.config import SHARED_BYTES, Features, Variant
 from tests.cases import check, dense, packed, ragged
 
 DIMS = range(16, 257, 16)
@@ -62,6 +62,45 @@ def test_the_table_fits_every_pair_of_head_dims():
 def test_an_impossible_tiling_is_refused_with_its_cause(fields, cause):
     with pytest.raises(ValueError, match=cause):
         Tiling(**fields).check(Variant("bf16", 128, 128))
+
+
+KINDS = {
+    "8 bits": Variant("bf16", 128, 128, "int8"),
+    "cache": Variant("bf16", 128, 128, cache="plain"),
+    "e4m3 cache": Variant("bf16", 64, 64, cache="e4m3"),
+    "latent": Variant("bf16", 64, 512, cache="latent"),
+    "sparse": Variant("bf16", 128, 128, features=Features(blocks=True, sparse=True)),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "demand"),
+    [
+        ("8 bits", {"block_keys": 64}, "8 bits need block_keys=128"),
+        ("8 bits", {"narrow_keys": 48}, "8 bits need narrow_keys to be a multiple of 32"),
+        ("8 bits", {"overlap": True}, "8 bits need overlap=False"),
+        ("8 bits", {"paced": True}, "8 bits need .* paced=False"),
+        ("8 bits", {"carry": True}, "need carry=False"),
+        ("cache", {"carry": True}, "need carry=False"),
+        ("e4m3 cache", {"block_keys": 80}, "an e4m3 cache needs block_keys to be a multiple of 32"),
+        ("e4m3 cache", {"wideners": 2}, "wideners must divide"),
+        ("latent", {"warpgroups": 1}, "qv needs warpgroups=2"),
+        ("latent", {"block_keys": 80}, "qv needs .* block_keys <= 64"),
+        ("latent", {"overlap": True}, "qv needs overlap"),
+        ("latent", {"pingpong": True}, "qv needs .*pingpong"),
+        ("latent", {"q_in_registers": True}, "qv needs .*q_in_registers"),
+        ("latent", {"stage_output": True}, "qv needs .*stage_output"),
+        ("sparse", {"block_keys": 96}, "block mask needs block_keys of 64 or 128"),
+        ("sparse", {"narrow_keys": 64}, "block mask needs .* narrow_keys=0"),
+    ],
+    ids=str,
+)
+def test_each_kind_of_kernel_refuses_what_it_cannot_do(kind, fields, demand):
+    variant = KINDS[kind]
+    usual = tiling.serving_tiling(variant) if variant.cache else tiling.forward_tiling(variant, False)
+    usual.check(variant)
+    with pytest.raises(ValueError, match=f"{demand}.*, got Tiling"):
+        replace(usual, **fields).check(variant)
 
 
 @pytest.mark.hopper
