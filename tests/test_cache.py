@@ -10,10 +10,12 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+import torch
 
 pytest.importorskip("cutlass", reason="the compiler runs only on Linux")
 
-from flash3.hopper import cache, compiler, precompile, store, tiling
+from flash3.hopper import cache, compiler, stand_ins, store, tiling
+from flash3.hopper.catalogue import kernels_for
 from flash3.kernels.config import Tiling, Variant
 from flash3.kernels.forward.kernel import Forward
 from tests.test_cli import invoke
@@ -141,7 +143,7 @@ def test_the_directory_follows_the_environment(monkeypatch, folder):
 def test_the_key_differs_by_dtype_dims_and_tiling():
     variants = [Variant("f16", 64, 64), Variant("bf16", 80, 64), Variant("bf16", 64, 80)]
     kernels = [KERNEL, Forward(VARIANT, Tiling(stages=3)), *(Forward(x, Tiling()) for x in variants)]
-    kernels += precompile.kernels_for([VARIANT], precompile.Passes.BACKWARD)
+    kernels += kernels_for([stand_ins.attention(torch.bfloat16, 64, 64)], forward=False)
     assert len(set(map(cache.entry, kernels))) == len(kernels)
 
 
@@ -179,7 +181,7 @@ def test_precompile_fills_the_cache_once(build, folder):
 
 
 def test_precompile_counts_each_kernel_of_both_dtypes_and_passes_once(build):
-    kernels = precompile.kernels_for([VARIANT, replace(VARIANT, dtype="f16")])
+    kernels = kernels_for(stand_ins.attention(dtype, 64, 64) for dtype in (torch.bfloat16, torch.float16))
     assert {type(kernel).__name__ for kernel in kernels} >= {"Forward", "Backward"}
     for kernel in kernels:
         cache.add(kernel)

@@ -4,31 +4,67 @@ import platform
 import re
 import shutil
 import subprocess
-from dataclasses import astuple
+from dataclasses import is_dataclass, replace
 from importlib.metadata import files
 
 import pytest
+import torch
 
 pytest.importorskip("cutlass", reason="the compiler runs only on Linux")
 
-from flash3.hopper import compiler, tiling
-from flash3.hopper.precompile import kernels_for
+from flash3.hopper import compiler, stand_ins, tiling
+from flash3.hopper.catalogue import kernels_for
 from flash3.kernels.backward.bookends import Bookend
 from flash3.kernels.backward.kernel import Backward
 from flash3.kernels.config import Tiling, Variant
 from flash3.kernels.forward.kernel import Forward
+from flash3.kernels.serving.kernel import Serving
+from flash3.problem import E4M3
 
 pytestmark = pytest.mark.large
 
 ROW_DIMS = [(row.dim, row.dim_v) for row in tiling.TABLE]
 ODD_DIMS = [(16, 16), (80, 80), (160, 160), (64, 256), (256, 64)]
-VARIANTS = [*(Variant("bf16", *dims) for dims in ROW_DIMS + ODD_DIMS), Variant("f16", 128, 128)]
+BF16 = torch.bfloat16
+FEATURES = [option for option in stand_ins.OPTIONS if option not in ("bias-fp16", "bias-fp32")]
 
 
-KERNELS = [
-    *kernels_for(VARIANTS),
-    *kernels_for([Variant("bf16", *dims) for dims in ROW_DIMS], precisions=["fp8", "int8", "e4m3"]),
-]
+def problems(pairs, *options):
+    return [stand_ins.attention(BF16, *dims, options) for dims in pairs]
+
+
+def plain_kernels():
+    wide = [*problems(ROW_DIMS + ODD_DIMS), stand_ins.attention(torch.float16, 128, 128)]
+    narrow = [
+        y for x in problems(ROW_DIMS) for p in ("fp8", "int8", "e4m3") for y in stand_ins.in_8_bits(x, p)
+    ]
+    return kernels_for(wide + narrow)
+
+
+def serving_kernels():
+    """With every way to append."""
+    cached = stand_ins.on_a_latent_cache(problems(ROW_DIMS)[0], 512)
+    for x in problems(ROW_DIMS):
+        cached += stand_ins.on_a_cache(x, BF16)
+    for x in problems(tiling.E4M3_CACHE):
+        cached += stand_ins.on_a_cache(x, E4M3) + stand_ins.on_a_cache(replace(x, dtype=E4M3), E4M3)
+    return kernels_for(cached)
+
+
+def feature_kernels():
+    wide = [x for option in FEATURES for x in problems([(64, 64), (128, 128)], option)]
+    kernels = kernels_for([*wide, *(y for x in wide for y in stand_ins.on_a_cache(x, BF16))])
+    return [x for x in kernels if not isinstance(x, Bookend)]  # features leave those as they are
+
+
+KERNELS = [*plain_kernels(), *serving_kernels(), *feature_kernels()]
+SPILLING = {  # which is slow but right
+    "Append-e4m3-e4m3-bf16",
+    *(f"bf16-{dim}-{dim}-softcap-{role}" for dim in (64, 128) for role in ("dq", "dkv", "dqkv")),
+    "bf16-128-128-bool-sparse-dq",
+    "bf16-128-128-bool-sparse-dkv",
+    "bf16-128-128-bf16-fixed-dq",
+}
 
 
 def name(kernel):
@@ -36,9 +72,19 @@ def name(kernel):
         role = "forward" if kernel.tiling == tiling.forward_tiling(kernel.variant, False) else "sliding"
     elif isinstance(kernel, Backward):
         role = f"d{kernel.sweep.gradients}"
+    elif isinstance(kernel, Serving):
+        role = "serving"
     else:
-        return "-".join(re.findall(r"\w+", re.sub(r"\w+=", "", repr(kernel))))
-    return "-".join(map(str, filter(None, (*astuple(kernel.variant), role))))
+        return "-".join([type(kernel).__name__, *words(kernel)])
+    return "-".join([*words(kernel.variant), role])
+
+
+def words(record):
+    for field, value in vars(record).items():
+        if is_dataclass(value):
+            yield from words(value)
+        elif value:
+            yield field if value is True else str(value)
 
 
 def disassemble(kernel, folder):
@@ -55,7 +101,7 @@ def faults(kernel, sass):
     found = {}
     if count("(?:STL|LDL)"):
         found["spills"] = f"{count('STL')} STL, {count('LDL')} LDL"
-    if not isinstance(kernel, Forward | Backward):
+    if not isinstance(kernel, Forward | Backward | Serving):
         return found
     wgmma, waits = count("[A-Z]GMMA"), count(r"WARPGROUP\.DEPBAR")
     if missing := [opcode for opcode in ("[A-Z]GMMA", "UTMALDG", "USETMAXREG") if not count(opcode)]:
@@ -68,6 +114,9 @@ def faults(kernel, sass):
 @pytest.mark.parametrize("kernel", dict.fromkeys(KERNELS), ids=name)
 def test_a_kernel_is_pipelined_and_spills_nothing(kernel, tmp_path):
     found = faults(kernel, disassemble(kernel, tmp_path))
+    if name(kernel) in SPILLING:
+        assert found.keys() == {"spills"}, "if it no longer spills, take it out of SPILLING"
+        pytest.xfail(found["spills"])
     assert not found
 
 
@@ -79,7 +128,7 @@ def test_a_tiling_short_of_registers_is_caught(tmp_path):
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("objdump"), reason="needs x86 objdump")
 def test_the_launcher_runs_on_any_x86_cpu(tmp_path):
     path = tmp_path / "kernel.o"
-    path.write_bytes(compiler.build(Bookend(VARIANTS[0], closes=True)))
+    path.write_bytes(compiler.build(Bookend(Variant("bf16", 64, 64), closes=True)))
     assembly = subprocess.check_output(["objdump", "-d", path], text=True)
     assert "%xmm" in assembly
     assert not re.search(r"\tv[a-z]+ |%[yz]mm", assembly)

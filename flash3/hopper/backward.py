@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash3.hopper import cache, compiler, plan
+from flash3.hopper import cache, compiler, plan, tiling
 from flash3.hopper.dbias import BiasGradient, fixed_point_unit
 from flash3.hopper.operands import addresses, blank, launching, layout, row_layout, trimmed, walkable
 from flash3.hopper.terms import TermsPass
@@ -26,6 +26,13 @@ def kernels_of(variant: Variant, sweeps: tuple[Sweep, ...]) -> list[Backward | B
     if sweeps[0].shares_dq:
         return [Bookend(variant, closes=False), *kernels, Bookend(variant, closes=True)]
     return kernels
+
+
+def every_kernel(variant: Variant, deterministic: bool) -> list[Backward | Bookend]:
+    """That some shape would take."""
+    return [
+        x for sweeps in tiling.backward_choices(variant, deterministic) for x in kernels_of(variant, sweeps)
+    ]
 
 
 class BackwardPass:

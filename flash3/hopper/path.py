@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from flash3.hopper import plan, tiling
+from flash3.kernels.config import Variant
 from flash3.portable.sequences import Sequences
 from flash3.problem import Gradients, Lengths, Problem, Terms
 
@@ -26,13 +27,22 @@ def nothing_seen(
     return out.zero_(), lse
 
 
+def attention_variant(problem: Problem) -> Variant:
+    plain = plan.variant_of(problem.dtype, problem.dim, problem.dim_v, problem.recipe)
+    return replace(plain, features=plan.features_of(problem))
+
+
+def backward_variant(forward: Variant, need_dbias: bool, deterministic: bool) -> Variant:
+    dbias = "" if not need_dbias else "fixed" if deterministic else "float"
+    return replace(forward, features=replace(forward.features, sinks=False, dbias=dbias))
+
+
 class HopperPath:
     def __init__(self, problem: Problem) -> None:
         plan.check_rows(problem)
         self.problem = problem
         self.card = torch.cuda.get_device_properties(problem.device)
-        plain = plan.variant_of(problem.dtype, problem.dim, problem.dim_v, problem.recipe)
-        self.variant = replace(plain, features=plan.features_of(problem))
+        self.variant = attention_variant(problem)
         self.tiling = problem.tiling or tiling.forward_tiling(self.variant, problem.sliding)
         self.tiling.check(self.variant)
         self.is_empty = 0 in (problem.batch, problem.rows_q, problem.rows_k)
@@ -92,14 +102,12 @@ class HopperPath:
 
     def _load_backward(self, need_dbias: bool) -> Callable[..., Gradients]:
         from flash3.hopper import cache
-        from flash3.hopper.backward import BackwardPass, kernels_of
+        from flash3.hopper.backward import BackwardPass, every_kernel
 
         problem = self.problem
-        dbias = "" if not need_dbias else "fixed" if problem.deterministic else "float"
-        variant = replace(self.variant, features=replace(self.variant.features, sinks=False, dbias=dbias))
+        variant = backward_variant(self.variant, need_dbias, problem.deterministic)
         # Those that other lengths would take are loaded too, so that a new shape never compiles.
-        for sweeps in tiling.backward_choices(variant, problem.deterministic):
-            for kernel in kernels_of(variant, sweeps):
-                cache.launcher(kernel)
+        for kernel in every_kernel(variant, problem.deterministic):
+            cache.launcher(kernel)
         sweeps = tiling.backward_sweeps(variant, problem)
         return BackwardPass(problem, variant, sweeps, self.card.multi_processor_count)

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,10 +15,9 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from typer import Option
 
-from flash3.hopper import plan, store, tiling
-from flash3.kernels.config import Variant
-from flash3.problem import E4M3
-from flash3.recipe import RECIPES, Recipe
+from flash3.cache_problem import CacheProblem
+from flash3.hopper import plan, stand_ins, store
+from flash3.problem import E4M3, Problem
 
 if TYPE_CHECKING:
     from flash3.hopper.compiler import Kernel
@@ -44,6 +44,12 @@ class Precisions(StrEnum):
     E4M3 = "e4m3"
 
 
+class Caches(StrEnum):
+    PLAIN = "plain"
+    E4M3 = "e4m3"
+    E4M3_QUERIES = "e4m3-queries"
+
+
 def precompile(
     dim: Annotated[
         list[str] | None,
@@ -55,18 +61,39 @@ def precompile(
         list[Precisions] | None,
         Option(help="Also this 8-bit recipe, or e4m3 for inputs that are in it already. Repeat it for more."),
     ] = None,
+    cache: Annotated[
+        list[Caches] | None, Option(help="Also calls on this kind of KV cache. Repeat it for more.")
+    ] = None,
+    latent: Annotated[
+        int | None,
+        Option(min=1, max=plan.MAX_LATENT_DIM, help="Also calls with qv, whose v has this head dim."),
+    ] = None,
+    options: Annotated[
+        list[str] | None,
+        Option(
+            "--with",
+            help=f"Also calls with these options together, joined by commas: {', '.join(stand_ins.OPTIONS)}. "
+            "Repeat it for other combinations.",
+        ),
+    ] = None,
     workers: Annotated[int, Option(min=1, help="Processes that compile.")] = WORKERS,
 ) -> None:
     """Compile the Hopper kernels into the disk cache. Needs no GPU."""
     known = {Dtypes.BF16: torch.bfloat16, Dtypes.FP16: torch.float16}
     dtypes = known.values() if dtype == Dtypes.BOTH else [known[dtype]]
+    dims, combinations = list(map(_parse_dims, dim or DIMS)), [[], *(x.split(",") for x in options or ())]
     try:
-        variants = [plan.variant_of(x, *_parse_dims(text)) for text in dim or DIMS for x in dtypes]
+        wide = [
+            stand_ins.attention(x, *pair, names) for pair in dims for x in dtypes for names in combinations
+        ]
     except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--dim") from error
+        raise typer.BadParameter(str(error), param_hint="--with") from error
+    problems = [x for problem in wide for x in _kinds(problem, precision or (), cache or (), latent)]
     try:
         store.check_writable()
-        kernels = kernels_for(variants, passes, precision or ())
+        from flash3.hopper.catalogue import kernels_for
+
+        kernels = kernels_for(problems, forward=passes != Passes.BACKWARD, backward=passes != Passes.FORWARD)
         built = _fill(kernels, workers)
     except (ImportError, OSError, RuntimeError) as error:
         typer.echo(f"Cannot fill {store.directory()}: {error}", err=True)
@@ -74,45 +101,29 @@ def precompile(
     typer.echo(f"{store.directory()}: {built} built, {len(kernels) - built} already present")
 
 
-def kernels_for(
-    variants: list[Variant], passes: Passes = Passes.BOTH, precisions: Sequence[str] = ()
-) -> list["Kernel"]:
-    """Every kernel that some call of these 16-bit variants would launch, each once."""
-    from flash3.hopper import backward
-    from flash3.kernels.forward.kernel import Forward
-
-    kernels: list[Kernel] = []
-    for variant in variants:
-        if passes != Passes.BACKWARD:
-            kernels += [Forward(variant, tiling.forward_tiling(variant, x)) for x in (False, True)]
-        if passes != Passes.FORWARD:
-            for sweeps in tiling.backward_choices(variant, deterministic=False):
-                kernels += backward.kernels_of(variant, sweeps)
-        for precision in precisions:
-            kernels += _eight_bit_kernels(variant, RECIPES.get(precision), passes)
-    return list(dict.fromkeys(kernels))
-
-
-def _eight_bit_kernels(wide: Variant, recipe: Recipe | None, passes: Passes) -> list["Kernel"]:
-    from flash3.hopper import quantiser
-    from flash3.kernels.forward.kernel import Forward
-
-    dtype = E4M3 if recipe is None else {"bf16": torch.bfloat16, "f16": torch.float16}[wide.dtype]
-    variant = plan.variant_of(dtype, wide.dim, wide.dim_v, recipe)
-    kernels: list[Kernel] = []
-    if passes != Passes.BACKWARD:
-        kernels += quantiser.kernels_of(variant, recipe, restores=False)
-        kernels.append(Forward(variant, tiling.forward_tiling(variant, sliding=False)))
-    if passes != Passes.FORWARD and recipe is not None:
-        kernels += quantiser.kernels_of(variant, recipe, restores=True)
-    return kernels
+def _kinds(
+    wide: Problem, precisions: Sequence[Precisions], caches: Sequence[Caches], latent: int | None
+) -> list[Problem | CacheProblem]:
+    """A 16-bit problem, and the same in 8 bits and on caches."""
+    problems: list[Problem | CacheProblem] = [wide]
+    for precision in precisions:
+        problems += stand_ins.in_8_bits(wide, precision)
+    for kind in caches:
+        queries = replace(wide, dtype=E4M3) if kind == Caches.E4M3_QUERIES else wide
+        problems += stand_ins.on_a_cache(queries, wide.dtype if kind == Caches.PLAIN else E4M3)
+    if latent is not None:
+        problems += stand_ins.on_a_latent_cache(wide, latent)
+    return problems
 
 
 def _parse_dims(text: str) -> tuple[int, int]:
     found = re.fullmatch(r"([1-9][0-9]*)(?:/([1-9][0-9]*))?", text)
-    if found is None:
-        raise ValueError(f"a head dim is D or D/Dv in positive integers, such as 192/128; got {text!r}")
-    return int(found[1]), int(found[2] or found[1])
+    if found is None or max(dims := (int(found[1]), int(found[2] or found[1]))) > plan.MAX_DIM:
+        raise typer.BadParameter(
+            f"a head dim is D or D/Dv in integers from 1 to {plan.MAX_DIM}, such as 192/128; got {text!r}",
+            param_hint="--dim",
+        )
+    return dims
 
 
 def _fill(kernels: list["Kernel"], workers: int) -> int:

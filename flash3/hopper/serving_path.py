@@ -10,11 +10,19 @@ from torch import Tensor
 from flash3.cache_problem import CacheOperands, CacheProblem
 from flash3.hopper import plan, tiling
 from flash3.hopper.path import nothing_seen
+from flash3.kernels.config import Variant
 from flash3.problem import Lengths
 
 if TYPE_CHECKING:
     from flash3.hopper.append import AppendPass
     from flash3.hopper.serving import ServingPass
+
+
+def serving_variant(problem: CacheProblem) -> Variant:
+    attention = problem.attention
+    dtype = attention.out_dtype if problem.rotary else attention.dtype  # rotated queries have 16 bits
+    plain = plan.cache_variant(dtype, attention.dim, attention.dim_v, problem.dtype, problem.latent)
+    return replace(plain, features=plan.features_of(attention, cached=True))
 
 
 class HopperCache:
@@ -23,9 +31,7 @@ class HopperCache:
         plan.check_rows(attention)
         self.problem = replace(problem, max_splits=1) if attention.deterministic else problem
         self.sms = torch.cuda.get_device_properties(attention.device).multi_processor_count
-        dtype = attention.out_dtype if problem.rotary else attention.dtype  # rotated queries have 16 bits
-        plain = plan.cache_variant(dtype, attention.dim, attention.dim_v, problem.dtype, problem.latent)
-        self.variant = replace(plain, features=plan.features_of(attention, cached=True))
+        self.variant = serving_variant(problem)
         self.tiling = attention.tiling or tiling.serving_tiling(self.variant)
         self.tiling.check(self.variant)
         self.is_empty = 0 in (attention.batch, attention.rows_q)
