@@ -1,4 +1,5 @@
 import os
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -46,6 +47,20 @@ def _seed_and_share_the_gpu():
 def grad(request):
     """Runs a test twice: on the forward pass alone, then with gradients."""
     return request.param
+
+
+@pytest.fixture
+def _launches_attention(monkeypatch):
+    """On Hopper, fails a test that launches none of flash3's attention kernels."""
+    launches = Mock()
+    if HOPPER:
+        from flash3.hopper import forward, operands, serving
+
+        launches.side_effect = operands.launching
+        for module in (forward, serving):
+            monkeypatch.setattr(module, "launching", launches)
+    yield
+    assert launches.called == HOPPER
 
 
 @pytest.fixture
