@@ -5,6 +5,7 @@ from flash3.cache_interface import flash_attn_with_kvcache
 from flash3.combine import flash_attn_combine
 from flash3.dropout import dropout_seed
 from flash3.explanation import explain
+from flash3.integrations import activate
 from flash3.interface import flash_attn_func, flash_attn_varlen_func, quantize
 from flash3.kernels.config import Tiling
 from flash3.low_level import backward, forward
@@ -17,6 +18,7 @@ __all__ = [
     "Quantized",
     "Recipe",
     "Tiling",
+    "activate",
     "backward",
     "dropout_seed",
     "explain",

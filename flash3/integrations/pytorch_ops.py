@@ -1,0 +1,213 @@
+"""flash3 as the CUDA kernel of aten's flash attention operators.
+
+`_scaled_dot_product_flash_attention` and its backward only transpose their tensors and call these operators
+through the dispatcher, as `varlen_attn` and nested tensors do, so they need no kernels of their own. Tensors
+are (B, S, H, D) or packed, and masks align bottom right, both as in flash3.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from flash3 import low_level
+from flash3.dispatch import is_hopper
+from flash3.dropout import dropout_seed
+from flash3.hopper.plan import MAX_DIM
+from flash3.interface import flash_attn_varlen_func
+
+DISPATCH_KEY = "CUDA"
+
+# The two kernels draw different dropout masks, and a backward pass is not told which ran the forward pass.
+# So the rng_state of each call with dropout is remembered, for as long as its autograd graph holds it.
+_our_states: WeakSet[UntypedStorage] = WeakSet()
+_their_states: WeakSet[UntypedStorage] = WeakSet()
+
+
+@contextmanager
+def overridden() -> Iterator[None]:
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for name, kernel in KERNELS.items():
+                if hasattr(torch.ops.aten, name):
+                    library.impl(name, _or_original(name, kernel), DISPATCH_KEY, with_keyset=True)
+        yield
+    finally:
+        library._destroy()
+    if _our_states:
+        _our_states.clear()
+        warnings.warn(
+            "flash3 was deactivated between the forward and backward passes of attention with dropout. "
+            "PyTorch's kernel draws another mask, so its gradients would be wrong; call backward() first",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def _or_original(name: str, kernel: Callable[..., Any]) -> Any:
+    """A kernel declines a call by returning None, as it does given a keyword from some later release."""
+    original: Any = torch.library.get_kernel(f"aten::{name}", DISPATCH_KEY)
+
+    def run(keys: torch.DispatchKeySet, *arguments: Any, **keywords: Any) -> Any:
+        results = kernel(*arguments, **keywords)
+        if results is None:
+            results = original.call_boxed(keys, *arguments, **keywords)
+            if kernel is forward:
+                _their_states.add(results[2].untyped_storage())
+        return results
+
+    return torch.compiler.disable(run)  # or Dynamo would trace it, when called from a frame that it skips
+
+
+def forward(query: Tensor, *arguments: Any, **keywords: Any) -> tuple[Tensor, ...] | None:
+    results = _attend(None, query, *arguments, **keywords)
+    if results is None:
+        return None
+    out, lse, seed = results
+    return out, lse, _to_state(seed, query), query.new_empty((), dtype=torch.uint64), query.new_empty(0)
+
+
+def forward_in_place(*arguments: Any, **keywords: Any) -> Tensor | None:
+    results = _attend(*arguments, **keywords)
+    return None if results is None else results[1]
+
+
+def _attend(
+    out: Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cum_seq_q: Tensor | None,
+    cum_seq_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    return_debug_mask: bool,
+    *,
+    scale: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    seqused_k: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    block_table: Tensor | None = None,
+    num_splits: int | None = None,
+    **unknown: object,
+) -> tuple[Tensor, Tensor, Tensor | None] | None:
+    """(out, lse, dropout's seed)."""
+    if unknown or return_debug_mask or not _suits(query, value, dropout_p):
+        return None
+    if dropout_p and (out is not None or block_table is not None):
+        return None
+    if out is None and not query.is_contiguous():
+        out = torch.empty_like(query)  # the layout that compiled graphs count on
+    options = _options(cum_seq_q, dropout_p, is_causal, scale, window_size_left, window_size_right)
+    options.update(alibi_slopes=alibi_slopes, num_splits=num_splits or 0, out=out)
+    if block_table is not None:
+        lengths = cum_seq_k.diff() if seqused_k is None and cum_seq_k is not None else seqused_k
+        return *_attend_to_pages(
+            query, key, value, seqused_k=lengths, page_table=block_table, **options
+        ), None
+    seed = dropout_seed(query.device) if dropout_p else None
+    options.update(cu_seqlens_k=cum_seq_k, seqused_k=seqused_k, dropout_seed=seed)
+    return *low_level.forward(query, key, value, **options), seed
+
+
+def _attend_to_pages(*operands: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    with torch.no_grad(), torch._C._DisableAutocast():
+        out, lse = flash_attn_varlen_func(*operands, return_lse=True, **options)
+    return out, lse
+
+
+def backward(
+    grad_out: Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    cum_seq_q: Tensor | None,
+    cum_seq_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    rng_state: Tensor,
+    unused: Tensor,
+    *,
+    scale: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    grad_logsumexp: Tensor | None = None,
+    **unknown: object,
+) -> tuple[Tensor, ...] | None:
+    if unknown or grad_out is None or not _suits(query, value, dropout_p):
+        return None
+    if dropout_p and rng_state.untyped_storage() in _their_states:
+        return None
+    options = _options(cum_seq_q, dropout_p, is_causal, scale, window_size_left, window_size_right)
+    seed = _to_seed(rng_state) if dropout_p else None
+    options.update(cu_seqlens_k=cum_seq_k, dropout_seed=seed, dlse=grad_logsumexp)
+    dq, dk, dv = low_level.backward(grad_out, query, key, value, out, logsumexp, **options)
+    return _laid_out(dq, query), _laid_out(dk, key), _laid_out(dv, value)
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "_flash_attention_forward": forward,
+    "_flash_attention_forward_no_dropout_inplace": forward_in_place,  # not in torch 2.11
+    "_flash_attention_backward": backward,
+}
+
+
+def _suits(query: Tensor, value: Tensor, dropout_p: float) -> bool:
+    """Whether the Hopper path takes a call, from what both passes are told."""
+    return (
+        query.dtype in (torch.bfloat16, torch.float16)
+        and query.shape[-1] == value.shape[-1] <= MAX_DIM
+        and dropout_p < 1
+        and is_hopper(query.device)
+    )
+
+
+def _options(
+    cum_seq_q: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    left: int | None,
+    right: int | None,
+) -> dict[str, Any]:
+    return {
+        "cu_seqlens_q": cum_seq_q,
+        "dropout_p": dropout_p,
+        "causal": is_causal,
+        "softmax_scale": scale,
+        "window_size": (left, right),
+    }
+
+
+def _to_state(seed: Tensor | None, query: Tensor) -> Tensor:
+    """The seed as the operator's rng_state, two uint64 values, which autograd hands to the backward pass."""
+    if seed is None:
+        return query.new_empty(2, dtype=torch.uint64)
+    state = seed.long().view(torch.uint64)
+    _our_states.add(state.untyped_storage())
+    return state
+
+
+def _to_seed(state: Tensor) -> Tensor:
+    return state.view(torch.int64).int()
+
+
+def _laid_out(gradient: Tensor, like: Tensor) -> Tensor:
+    """A contiguous gradient with the strides of `empty_like`, which compiled graphs count on."""
+    if like.is_contiguous():
+        return gradient
+    wanted = torch.empty_like(like)
+    return gradient if wanted.is_contiguous() else wanted.copy_(gradient)
