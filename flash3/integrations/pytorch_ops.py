@@ -14,11 +14,15 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, UntypedStorage
 
-from flash3 import low_level
+from flash3 import cache_dispatch, dispatch, low_level
+from flash3.arguments import Options
+from flash3.cache_arguments import CacheOptions
+from flash3.cache_interface import varlen_operands
 from flash3.dispatch import is_hopper
 from flash3.dropout import dropout_seed
+from flash3.extras import to_extras
 from flash3.hopper.plan import MAX_DIM
-from flash3.interface import flash_attn_varlen_func
+from flash3.problem import Lengths
 
 DISPATCH_KEY = "CUDA"
 
@@ -65,7 +69,7 @@ def _or_original(name: str, kernel: Callable[..., Any]) -> Any:
     return torch.compiler.disable(run)  # or Dynamo would trace it, when called from a frame that it skips
 
 
-def forward(query: Tensor, *arguments: Any, **keywords: Any) -> tuple[Tensor, ...] | None:
+def forward(query: Tensor, *arguments: Any, **keywords: Any) -> tuple[Tensor | None, ...] | None:
     results = _attend(None, query, *arguments, **keywords)
     if results is None:
         return None
@@ -99,7 +103,7 @@ def _attend(
     block_table: Tensor | None = None,
     num_splits: int | None = None,
     **unknown: object,
-) -> tuple[Tensor, Tensor, Tensor | None] | None:
+) -> tuple[Tensor, Tensor | None, Tensor | None] | None:
     """(out, lse, dropout's seed)."""
     if unknown or return_debug_mask or not _suits(query, value, dropout_p):
         return None
@@ -107,22 +111,20 @@ def _attend(
         return None
     if out is None and not query.is_contiguous():
         out = torch.empty_like(query)  # the layout that compiled graphs count on
-    options = _options(cum_seq_q, dropout_p, is_causal, scale, window_size_left, window_size_right)
-    options.update(alibi_slopes=alibi_slopes, num_splits=num_splits or 0, out=out)
-    if block_table is not None:
-        lengths = cum_seq_k.diff() if seqused_k is None and cum_seq_k is not None else seqused_k
-        return *_attend_to_pages(
-            query, key, value, seqused_k=lengths, page_table=block_table, **options
-        ), None
+    options = Options(
+        scale, is_causal, (window_size_left, window_size_right), False, None, dropout_p=dropout_p
+    )
     seed = dropout_seed(query.device) if dropout_p else None
-    options.update(cu_seqlens_k=cum_seq_k, seqused_k=seqused_k, dropout_seed=seed)
-    return *low_level.forward(query, key, value, **options), seed
-
-
-def _attend_to_pages(*operands: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
-    with torch.no_grad(), torch._C._DisableAutocast():
-        out, lse = flash_attn_varlen_func(*operands, return_lse=True, **options)
-    return out, lse
+    extras = to_extras(alibi_slopes=alibi_slopes, seed=seed)
+    if block_table is None:
+        dense = cum_seq_q is None and cum_seq_k is None and seqused_k is None
+        lengths = dispatch.DENSE if dense else Lengths(cum_seq_q, cum_seq_k, None, seqused_k)
+        return *dispatch.forward(query, key, value, lengths, options, out, True, extras), seed
+    used = cum_seq_k.diff() if seqused_k is None and cum_seq_k is not None else seqused_k
+    operands = varlen_operands(query, key, value, Lengths(cum_seq_q, seqused_k=used), block_table, extras)
+    return *cache_dispatch.attend(
+        operands, CacheOptions(options, num_splits or 0, varlen=True), out, True
+    ), seed
 
 
 def backward(
@@ -151,10 +153,12 @@ def backward(
         return None
     if dropout_p and rng_state.untyped_storage() in _their_states:
         return None
-    options = _options(cum_seq_q, dropout_p, is_causal, scale, window_size_left, window_size_right)
-    seed = _to_seed(rng_state) if dropout_p else None
-    options.update(cu_seqlens_k=cum_seq_k, dropout_seed=seed, dlse=grad_logsumexp)
-    dq, dk, dv = low_level.backward(grad_out, query, key, value, out, logsumexp, **options)
+    dq, dk, dv = low_level.backward(
+        grad_out, query, key, value, out, logsumexp,
+        dlse=grad_logsumexp, cu_seqlens_q=cum_seq_q, cu_seqlens_k=cum_seq_k, softmax_scale=scale,
+        causal=is_causal, window_size=(window_size_left, window_size_right),
+        dropout_p=dropout_p, dropout_seed=_to_seed(rng_state) if dropout_p else None,
+    )  # fmt: skip
     return _laid_out(dq, query), _laid_out(dk, key), _laid_out(dv, value)
 
 
@@ -173,23 +177,6 @@ def _suits(query: Tensor, value: Tensor, dropout_p: float) -> bool:
         and dropout_p < 1
         and is_hopper(query.device)
     )
-
-
-def _options(
-    cum_seq_q: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    left: int | None,
-    right: int | None,
-) -> dict[str, Any]:
-    return {
-        "cu_seqlens_q": cum_seq_q,
-        "dropout_p": dropout_p,
-        "causal": is_causal,
-        "softmax_scale": scale,
-        "window_size": (left, right),
-    }
 
 
 def _to_state(seed: Tensor | None, query: Tensor) -> Tensor:
