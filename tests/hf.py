@@ -16,7 +16,7 @@ from tests.cases import DEVICE, HOPPER
 
 transformers = pytest.importorskip("transformers", minversion="5.17")
 
-DTYPE = torch.bfloat16 if HOPPER else torch.float32
+DTYPE, TOLERANCE = (torch.bfloat16, 2e-2) if HOPPER else (torch.float32, 2e-5)
 VOCAB, WINDOW = 96, 8
 
 # Weights this large make attention far from uniform, so that a wrong mask or scale shows.
@@ -92,7 +92,7 @@ def running(*passes):
 def assert_close(name, actual, exact, plain, floor=0.0):
     """Within a few times the error of eager attention in the same dtype, or of float32's rounding."""
     error, usual = ((x.float() - exact).norm().item() for x in (actual, plain))
-    allowed = 3 * usual + (2e-5 if DTYPE == torch.float32 else 2e-2) * max(exact.norm().item(), floor)
+    allowed = 3 * usual + TOLERANCE * max(exact.norm().item(), floor)
     assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
 
 

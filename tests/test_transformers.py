@@ -12,7 +12,9 @@ from tests import hf
 from tests.cases import DEVICE, HOPPER, int32, randn
 from tests.hf import transformers
 
-on_cpu_only = pytest.mark.skipif(HOPPER, reason="covers host code, and would compile more kernels")
+on_cpu_only = pytest.mark.skipif(
+    HOPPER, reason="covers host code, and would be slow beside the kernels' compiles"
+)
 SIZES = [13, 1, 10, 4, 20]  # two rows of 24
 
 
@@ -22,6 +24,13 @@ def packed_positions(rows):
 
 def one_by_one(model):
     return torch.cat([model(each).logits[0] for each in hf.tokens(1, 48).split(SIZES, 1)])
+
+
+@torch.no_grad()
+def eager_finds_sequences(name):
+    model = hf.build(name, "eager").float()
+    logits = model(hf.tokens(1, 48), position_ids=packed_positions(1), use_cache=False).logits[0]
+    return torch.allclose(logits, one_by_one(model), atol=0.05)
 
 
 @pytest.mark.parametrize("name", [*hf.DECODERS, "bert"])
@@ -47,6 +56,8 @@ def test_vit():
 @pytest.mark.parametrize(("rows", "bounds"), [(1, False), (2, False), (1, True)])
 @pytest.mark.parametrize("name", hf.DECODERS)
 def test_packed_sequences(name, rows, bounds):
+    if not bounds and not eager_finds_sequences(name):
+        pytest.skip("in this release the model does not make its mask from position_ids")
     cu_seqlens = int32(list(accumulate(SIZES, initial=0)))
     extra = {"cu_seq_lens_q": cu_seqlens, "cu_seq_lens_k": cu_seqlens} if bounds else {"use_cache": False}
     ids, positions = hf.tokens(1, 48).view(rows, -1), packed_positions(rows)
@@ -148,6 +159,20 @@ def test_a_compiled_model_has_one_graph(name):
 
 
 @on_cpu_only
+def test_compiled_layers_keep_the_window_implicit():
+    def logits(model):
+        return model(hf.tokens(2, 24), use_cache=False).logits
+
+    def compiled(model):
+        for layer in model.model.layers:
+            layer.compile(backend="aot_eager", fullgraph=True)
+        return logits(model)
+
+    torch.compiler.reset()
+    assert not any(problem.mask_dtype for problem in hf.compare("mistral", compiled, logits))
+
+
+@on_cpu_only
 def test_dropout_applies_in_training_only():
     model = hf.build("llama", attention_dropout=0.25)
     with hf.running("forward") as seen:
@@ -177,6 +202,7 @@ def test_an_old_release_is_refused(monkeypatch):
         register.__wrapped__()
 
 
+@on_cpu_only
 def test_only_register_imports_transformers():
     code = "import sys, flash3.integrations.transformers; sys.exit('transformers' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from inspect import signature
 from typing import Any
 
 import torch
@@ -81,7 +82,10 @@ def _read_pages(
     layer_types = getattr(module.config, "layer_types", None)
     if layer_types and layer_types[module.layer_idx] != layer_type:
         raise ValueError(f"flash3 cannot batch {layer_types[module.layer_idx]} layers continuously")
-    if (cache := kwargs.get("cache")) is not None:  # in later releases the layer has done this
+    cache = kwargs.get("cache")  # in the newest releases the layer keeps it, and has updated it
+    if cache is not None and "kwargs" in signature(cache.update).parameters:
+        key, value = cache.update(key, value, module.layer_idx, kwargs)
+    elif cache is not None:
         pair = cache.update(key, value, module.layer_idx, kwargs["read_index"], kwargs["write_index"])
         key, value = (x.transpose(0, 1)[None] for x in pair)
     bounds = kwargs["cu_seq_lens_k"]

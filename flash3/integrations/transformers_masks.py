@@ -81,8 +81,8 @@ def make_mask(
     if isinstance(offset := request.get("q_offset"), Tensor):
         request["q_offset"] = offset.clone()  # a static cache advances it in place
     build = partial(masking_utils.eager_mask, dtype=dtype, **request)
-    # A step on a static cache, which never allows the skip, goes into a compiled model: that takes only
-    # plain tensors. And a compiler drops a mask that nothing reads.
+    # A step on a static cache never allows the skip. Its mask is small and goes into a CUDA graph, so it is
+    # a plain tensor. So is one that a compiler traces, which drops it if nothing reads it.
     is_lazy = not is_compiling() and (request["q_length"] > 1 or allow_is_causal_skip)
     pattern = _describe(may_wait=is_lazy, **request)
     if pattern is None:
@@ -137,7 +137,8 @@ def _describe(
     is_token = is_token[:, kv_offset : kv_offset + kv_length].bool()
     if may_wait and not is_tracing(is_token) and is_token.all():
         return pattern
-    return replace(pattern, attn_mask=is_token[:, None, None, :])
+    # A view's strides would change with every token, and a compiled step with them.
+    return replace(pattern, attn_mask=is_token[:, None, None, :].clone(memory_format=torch.contiguous_format))
 
 
 def _recognise(function: MaskFunction, pattern: Pattern) -> Pattern | None:
