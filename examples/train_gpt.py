@@ -169,7 +169,7 @@ def main(
         Path | None, Argument(exists=True, dir_okay=False, help="Default: Python's documentation topics.")
     ] = None,
     steps: Annotated[int, Option(min=UNTIMED_STEPS + 1)] = 200,
-    batch: Annotated[int, Option(min=1)] = 4,
+    batch: Annotated[int, Option(min=1)] = 8 if ON_GPU else 4,
     context: Annotated[int, Option(min=1, help="Bytes in a sequence.")] = 4096 if ON_GPU else 128,
     layers: Annotated[int, Option(min=1)] = 4,
     heads: Annotated[int, Option(min=1, help=f"The model is {HEAD_DIM} times as wide.")] = 8 if ON_GPU else 2,

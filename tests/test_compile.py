@@ -58,13 +58,7 @@ def feature_kernels():
 
 
 KERNELS = [*plain_kernels(), *serving_kernels(), *feature_kernels()]
-SPILLING = {  # which is slow but right
-    "Append-e4m3-e4m3-bf16",
-    *(f"bf16-{dim}-{dim}-softcap-{role}" for dim in (64, 128) for role in ("dq", "dkv", "dqkv")),
-    "bf16-128-128-bool-sparse-dkv",
-    "bf16-128-128-bf16-float-dq",
-    "bf16-128-128-bf16-fixed-dq",
-}
+SPILLING = {"bf16-128-128-bool-sparse-dkv"}  # a few words, which is right but a little slower
 
 
 def name(kernel):

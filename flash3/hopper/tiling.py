@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from flash3.hopper.plan import mean_keys_seen
-from flash3.kernels.config import SHARED_BYTES, Sweep, Tiling, Variant
+from flash3.hopper.plan import ceil_div, mean_keys_seen
+from flash3.kernels.config import PANEL, SHARED_BYTES, Sweep, Tiling, Variant
 from flash3.problem import Problem
 
 FUSED_FROM = 2048  # keys that a query must see for the fused sweep to pay for its passes over memory
@@ -80,7 +80,7 @@ CROWDED = (
         128, 128,
         forward=Tiling(2, 96, 48, stages=3, stage_output=True),
         split=(
-            Sweep("q", 2, 96, 48, stage_output=True),
+            Sweep("q", 2, 80, 48, stage_output=True),
             Sweep("kv", 2, 48, stages=3, stage_output=True, pingpong=False),
         ),
     ),
@@ -138,14 +138,16 @@ def serving_tiling(variant: Variant) -> Tiling:
     """One for prefill and decode alike: the forward pass's, with all spare memory given to its rings."""
     if variant.cache != "plain":
         return LATENT if variant.cache == "latent" else _look_up(E4M3_CACHE, variant)
-    base = replace(_row(variant).forward, q_stages=1, stage_output=False, carry=False)
+    in_panels = replace(variant, dim=ceil_div(variant.dim, PANEL) * PANEL)  # as shared memory holds it
+    base = replace(_row(in_panels).forward, q_stages=1, stage_output=False, carry=False)
     deeper = (replace(base, stages=stages) for stages in range(8, 1, -1))
     return next(x for x in deeper if x.shared_bytes(variant) <= SHARED_BYTES)
 
 
 def backward_choices(variant: Variant, deterministic: bool) -> list[tuple[Sweep, ...]]:
     """Every sequence of sweeps that some shape would get."""
-    row = _row(variant)
+    # Softcap's derivative takes registers that only the sweeps of the largest head dims have to spare.
+    row = _row(variant, crowded=variant.features.softcap and variant.dim <= 2 * PANEL)
     return [row.split] if deterministic or row.fused is None else [row.split, (row.fused,)]
 
 
@@ -158,9 +160,9 @@ def _look_up(table: dict[tuple[int, int], Tiling], variant: Variant) -> Tiling:
     return next(x for (dim, dim_v), x in table.items() if variant.dim <= dim and variant.dim_v <= dim_v)
 
 
-def _row(variant: Variant) -> Row:
+def _row(variant: Variant, crowded: bool = False) -> Row:
     features = variant.features
-    table = CROWDED if features.dropout or features.mask else TABLE
+    table = CROWDED if crowded or features.dropout or features.mask else TABLE
     if features.sparse:
         table = BLOCKS if table is TABLE else SPARSE
     return next(row for row in table if variant.dim <= row.dim and variant.dim_v <= row.dim_v)

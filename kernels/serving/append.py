@@ -81,7 +81,14 @@ class Append:
     def launch(self, geometry: Geometry, at: Addresses, requests: Requests, stream: CUstream) -> None:
         ctas = geometry.k.tokens + geometry.v.tokens + geometry.q.tokens
         kernel = self.flash3_append(Call(geometry, at, requests))
-        kernel.launch(grid=[ctas], block=[THREADS], stream=stream, use_pdl=True)
+        kernel.launch(
+            grid=[ctas],
+            block=[THREADS],
+            stream=stream,
+            min_blocks_per_mp=8,
+            preferred_smem_carveout=10,
+            use_pdl=True,
+        )
 
     @cute.kernel
     def flash3_append(self, call: Call) -> None:
