@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash3.hopper import cache, compiler, plan
+from flash3.hopper import cache, compiler, plan, tiling
 from flash3.hopper.dbias import BiasGradient, fixed_point_unit
 from flash3.hopper.operands import addresses, blank, launching, layout, row_layout, trimmed, walkable
 from flash3.hopper.terms import TermsPass
@@ -14,7 +14,7 @@ from flash3.kernels.backward.bookends import Bookend
 from flash3.kernels.backward.kernel import Backward
 from flash3.kernels.backward.layout import Geometry
 from flash3.kernels.backward.workspace import GROUP
-from flash3.kernels.config import Sweep, Variant
+from flash3.kernels.config import CELL, Sweep, Variant
 from flash3.problem import Gradients, Lengths, Problem, Terms
 
 BOOKEND_WARPS = 24  # an SM
@@ -26,6 +26,13 @@ def kernels_of(variant: Variant, sweeps: tuple[Sweep, ...]) -> list[Backward | B
     if sweeps[0].shares_dq:
         return [Bookend(variant, closes=False), *kernels, Bookend(variant, closes=True)]
     return kernels
+
+
+def every_kernel(variant: Variant, deterministic: bool) -> list[Backward | Bookend]:
+    """That some shape would take."""
+    return [
+        x for sweeps in tiling.backward_choices(variant, deterministic) for x in kernels_of(variant, sweeps)
+    ]
 
 
 class BackwardPass:
@@ -65,7 +72,7 @@ class BackwardPass:
         dk, dv = (blank(x, (*x.shape[:-2], x.shape[-2] * self.parts, x.shape[-1])) for x in (k, v))
         lse, dlse = lse.contiguous(), dlse if dlse is None else dlse.contiguous()
         # With these features, a tile of keys may walk rows that the sweep for dq has skipped.
-        like = torch.zeros_like if self.features.sparse or self.features.dropout else torch.empty_like
+        like = torch.zeros_like if self.features.alignment(CELL) > 1 else torch.empty_like
         delta, residue = like(lse), like(lse) if self.features.bias else None
         workspace = lse.new_empty(self.workspace_size)
         dbias = self._bias_gradient(terms, dout, v, out, dlse)
