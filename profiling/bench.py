@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import reduce
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -17,8 +18,8 @@ from flash3.profiling import latency
 from flash3.profiling.contest import contest
 from flash3.profiling.peers import lineup
 from flash3.profiling.report import markdown, one_line, show
-from flash3.profiling.results import Report
-from flash3.profiling.selection import Job, parse_shape, select
+from flash3.profiling.results import TRANSFORMERS, Report
+from flash3.profiling.selection import COMPARISONS, Job, parse_shape, select, underlying_jobs
 from flash3.profiling.serving.contest import cache_contest
 from flash3.profiling.warming import warm_caches
 from flash3.profiling.workloads import Case, Direction
@@ -39,6 +40,7 @@ class Plan:
     workers: int
     host: bool
     first_calls: Sequence[Direction]
+    comparisons: Sequence[str]
 
 
 def bench(
@@ -46,7 +48,7 @@ def bench(
         list[str] | None,
         Argument(
             help="Groups (long, short, model, varlen, masked, flex, 8bit, decode, serving), cases or "
-            "patterns; else all."
+            "patterns; else all. The groups interfaces and transformers run only when named."
         ),
     ] = None,
     passes: Annotated[Passes, Option("--pass", help="Which pass to time.")] = Passes.FORWARD,
@@ -75,7 +77,11 @@ def bench(
             raise ValueError("--causal and --window describe a --shape, and none was given")
         if load and (cases or shape or host or first_call):
             raise ValueError("--load reports saved results and measures nothing")
-        chosen = select(*(cases or ([] if shape or host or first_call else ["*"])))
+        patterns = cases or ([] if shape or host or first_call else ["*"])
+        comparisons = [group for group in COMPARISONS if group in patterns]
+        if TRANSFORMERS in comparisons and not find_spec("transformers"):
+            raise ValueError("the group transformers needs that package: pip install 'flash3[models]'")
+        chosen = select(*(pattern for pattern in patterns if pattern not in comparisons))
         chosen += [replace(parse_shape(text), causal=causal, window=window) for text in shape or []]
         chosen = [replace(case, dtype=torch.float16) if fp16 else case for case in chosen]
         jobs = [(case, way) for way in directions for case in chosen if way in case.directions]
@@ -90,9 +96,10 @@ def bench(
         raise typer.BadParameter(str(error)) from error
     for path in filter(None, (json, tables, plot)):
         path.parent.mkdir(parents=True, exist_ok=True)
-    report = saved or _measure(Plan(jobs, named, warm, host, directions if first_call else []), json)
+    plan = Plan(jobs, named, warm, host, directions if first_call else [], comparisons)
+    report = saved or _measure(plan, json)
     _publish(report, json, tables, plot)
-    if any(result.failed for result in report.results):
+    if any(result.failed for result in report.results) or any(each.failed for each in report.comparisons):
         raise typer.Exit(1)
 
 
@@ -118,9 +125,10 @@ def _steps(plan: Plan, report: Report, progress: Progress) -> Iterator[None]:
     def announce(description: str, done: int, total: int) -> None:
         progress.update(task, description=description, completed=done, total=total, refresh=True)
 
-    if plan.workers:
-        for done, total in warm_caches(plan.jobs, plan.peers, plan.workers):
-            announce("compiling", done, total)
+    for jobs, peers in ((plan.jobs, plan.peers), (underlying_jobs(plan.comparisons), ())):
+        if plan.workers and jobs:
+            for done, total in warm_caches(jobs, peers, plan.workers):
+                announce("compiling", done, total)
     for done, (case, direction) in enumerate(plan.jobs):
         announce(f"{direction} {case.name}", done, len(plan.jobs))
         names = lineup(*plan.peers, group=case.group)
@@ -130,6 +138,11 @@ def _steps(plan: Plan, report: Report, progress: Progress) -> Iterator[None]:
             report.results.append(cache_contest(case, names))
         progress.console.print(one_line(report.results[-1]), highlight=False, soft_wrap=True)
         yield
+    for group in plan.comparisons:
+        announce(group, 0, 1)
+        for comparison in COMPARISONS[group]():
+            report.comparisons.append(comparison)
+            yield
     if plan.host:
         announce("host time", 0, 1)
         report.host_us = latency.host_times(lineup(*plan.peers))

@@ -5,13 +5,21 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Console
 
-from flash3.profiling.results import Report, Result, Run, is_ours, score
+from flash3.profiling.results import INTERFACES, TRANSFORMERS, Comparison, Report, Result, Run, is_ours, score
 from flash3.profiling.serving.summary import bandwidth_share, serving_summary
 from flash3.profiling.sheet import Sheet, markdown_lines, mean_cell, show_sheet
 from flash3.profiling.terms import PLAIN
 from flash3.profiling.workloads import CASES, EIGHT_BIT, Direction
 
 FP8_PEER = "fa3-fp8"
+COMPARISON_HEADINGS = {
+    TRANSFORMERS: ("A 1B Llama in transformers", "cute_fa3 ms", "sdpa ms", "Ratio", "Difference"),
+    INTERFACES: (
+        "Each interface beside the direct call",
+        *("GPU µs", "Direct GPU µs", "Over direct"),
+        *("Host µs", "Direct host µs", "Added µs", "Difference"),
+    ),
+}
 
 
 def sheets(report: Report) -> Iterator[Sheet]:
@@ -21,6 +29,7 @@ def sheets(report: Report) -> Iterator[Sheet]:
             yield from _eight_bit_ratios(results)
     yield from _terms_summary(report.results)
     yield from serving_summary(report.results)
+    yield from _comparisons(report.comparisons)
     if report.host_us:
         rows = [[name, f"{us:.1f}"] for name, us in report.host_us.items()]
         yield Sheet("Host time of a small eager call", ["Contender", "µs"], rows)
@@ -101,6 +110,26 @@ def _standing(result: Result) -> dict[str, str]:
         "MiB": f"{result.runs[name].peak_bytes / 2**20:.0f}" if us else "-",
         "Peer MiB": f"{result.runs[peer].peak_bytes / 2**20:.0f}" if peer else "-",
     }
+
+
+def _comparisons(comparisons: Sequence[Comparison]) -> Iterator[Sheet]:
+    for group, (title, *headings) in COMPARISON_HEADINGS.items():
+        if found := [each for each in comparisons if each.group == group]:
+            rows = [[each.case, *(_figures(each) or ["-"] * len(headings))] for each in found]
+            notes = [f"{each.case}: {each.run.note}" for each in found if each.run.note]
+            yield Sheet(title, ["Case", *headings], rows, notes)
+
+
+def _figures(each: Comparison) -> list[str]:
+    """The cells under the group's headings, or none for a case that raised."""
+    us, baseline = each.run.us, each.baseline_us
+    if us is None or baseline is None:
+        return []
+    difference = "wrong" if each.run.wrong else f"{each.run.error:.2g}"
+    if each.host_us is None or each.baseline_host_us is None:
+        return [f"{us / 1e3:.1f}", f"{baseline / 1e3:.1f}", f"{baseline / us:.2f}", difference]
+    host = (each.host_us, each.baseline_host_us, each.host_us - each.baseline_host_us)
+    return [f"{us:.0f}", f"{baseline:.0f}", f"{us / baseline:.3f}", *(f"{x:.1f}" for x in host), difference]
 
 
 def _has_terms(result: Result) -> bool:

@@ -9,6 +9,10 @@ from typing import NamedTuple
 
 from flash3.profiling.workloads import EIGHT_BIT
 
+# The groups whose results are Comparisons.
+INTERFACES = "interfaces"
+TRANSFORMERS = "transformers"
+
 
 def is_ours(name: str) -> bool:
     return name.startswith("flash3")
@@ -78,6 +82,22 @@ class Result:
         return best / self.times[name] if best and name in self.times else None
 
 
+@dataclass(frozen=True)
+class Comparison:
+    """flash3 beside one baseline: a model on `sdpa`, or the direct call that an interface wraps."""
+
+    group: str
+    case: str
+    run: Run
+    baseline_us: float | None = None
+    host_us: float | None = None
+    baseline_host_us: float | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.run.us is None or self.run.wrong
+
+
 class Score(NamedTuple):
     """The ratios of a set of results."""
 
@@ -100,6 +120,7 @@ class Report:
     results: list[Result] = field(default_factory=list)
     host_us: dict[str, float] = field(default_factory=dict)
     first_call_s: dict[str, dict[str, float]] = field(default_factory=dict)  # by direction, then cache state
+    comparisons: list[Comparison] = field(default_factory=list)
 
     def sections(self) -> dict[tuple[str, str], list[Result]]:
         """The results by (direction, group), forward first."""
@@ -120,7 +141,8 @@ class Report:
             raise ValueError(f"cannot merge results from {self.machine} with results from {later.machine}")
         results = {(each.direction, each.shape): each for each in self.results + later.results}
         host_us, first_call_s = (later.host_us or self.host_us, self.first_call_s | later.first_call_s)
-        return Report(self.machine, list(results.values()), host_us, first_call_s)
+        comparisons = {(each.group, each.case): each for each in self.comparisons + later.comparisons}
+        return Report(self.machine, list(results.values()), host_us, first_call_s, list(comparisons.values()))
 
     @classmethod
     def load(cls, path: Path) -> "Report":
@@ -130,6 +152,9 @@ class Report:
                 Result(**each | {"runs": {name: Run(**run) for name, run in each["runs"].items()}})
                 for each in saved["results"]
             ]
-            return cls(**saved | {"results": results})
+            comparisons = [
+                Comparison(**each | {"run": Run(**each["run"])}) for each in saved.get("comparisons", [])
+            ]
+            return cls(**saved | {"results": results, "comparisons": comparisons})
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} was not written by `flash3 bench --json`") from error

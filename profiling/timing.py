@@ -34,6 +34,23 @@ def time_interleaved(calls: Mapping[str, Call], samples: int = 5, sample_ms: flo
     return {name: median(values) for name, values in times.items()}
 
 
+def wall_interleaved(
+    call: Callable[[], T], settings: list[str], switch: Callable[[str], None], samples: int = 3
+) -> tuple[dict[str, T], dict[str, float]]:
+    """Under each setting, the last result and the median wall-clock microseconds, after a warm-up."""
+    results: dict[str, T] = {}
+    times: dict[str, list[float]] = {name: [] for name in settings}
+    for index in range(1 + samples):
+        for name in running_order(settings, index):
+            switch(name)
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+            results[name] = call()
+            torch.cuda.synchronize()
+            times[name].append(1e6 * (time.perf_counter() - began))
+    return results, {name: median(values[1:]) for name, values in times.items()}
+
+
 def running_order(names: list[str], index: int) -> list[str]:
     """The order of one round. A call inherits the clock that the last one left, so predecessors vary.
 

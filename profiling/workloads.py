@@ -197,6 +197,10 @@ def lognormal_lengths(seed: int, median: int, sigma: float, cap: int, total: int
     return tuple(lengths)
 
 
+def chat_lengths(total: int) -> tuple[int, ...]:
+    return lognormal_lengths(seed=2, median=150, sigma=0.8, cap=2048, total=total)
+
+
 def _sweep(group: str, lengths: Sequence[int], prefix: str = "") -> list[Case]:
     """The paper's grid: 16k tokens a batch and a hidden size of 2048."""
     cases = []
@@ -209,7 +213,7 @@ def _sweep(group: str, lengths: Sequence[int], prefix: str = "") -> list[Case]:
 
 _LLAMA = Case("llama-8k", "model", (8192,) * 2, 32, 8, 128, 128, causal=True)
 _DOCUMENTS = lognormal_lengths(seed=1, median=600, sigma=1.2, cap=8192, total=32768)
-_CHAT = lognormal_lengths(seed=2, median=150, sigma=0.8, cap=2048, total=32768)
+_CHAT = chat_lengths(32768)
 _SENTENCES = lognormal_lengths(seed=3, median=40, sigma=0.7, cap=512, total=65536)
 _KEYS = tuple(256 + (2048 - 256) * index // 15 for index in range(16))
 
