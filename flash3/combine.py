@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from flash3 import dispatch
 from flash3.arguments import check_tensor
 from flash3.buffers import check_like, lse_dtype
 
@@ -25,7 +26,21 @@ def flash_attn_combine(out_partial: Parts, lse_partial: Parts) -> tuple[Tensor, 
     """
     outs, lses = _stacked("out_partial", out_partial), _stacked("lse_partial", lse_partial)
     _check(outs, lses)
-    return _merge(outs, lses)
+    if not _suits_kernel(outs, lses):
+        return _merge(outs, lses)
+    from flash3.hopper.combine import merge
+
+    return merge(outs, lses)
+
+
+def _suits_kernel(outs: Tensor, lses: Tensor) -> bool:
+    """It has no gradient, and torch.compile fuses `_merge` by itself."""
+    if torch.compiler.is_compiling() or (
+        torch.is_grad_enabled() and (outs.requires_grad or lses.requires_grad)
+    ):
+        return False
+    fits = outs.shape[-1] % 8 == 0 and 0 < outs.shape[1:].numel() < 2**33
+    return fits and outs.dtype != torch.float64 and dispatch.is_hopper(outs.device)
 
 
 def _stacked(name: str, parts: Parts) -> Tensor:

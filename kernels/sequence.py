@@ -123,16 +123,16 @@ class RowValues:
     layout: RowLayout
 
     def read(self, box: Box, inside: Boolean, default: float = 0.0) -> Float32:
-        return load_or(self._locate(box), Float32(default), inside & (self.address != 0))
+        return load_or(self.locate(box), Float32(default), inside & (self.address != 0))
 
     def write(self, box: Box, value: Float32, inside: Boolean) -> None:
         """The four threads of a quad pass the same value."""
         self.store(box, value, inside & (thread() & 3 == 0))
 
     def store(self, box: Box, value: Float32, wanted: Boolean) -> None:
-        ptx("@$2 st.global.f32 [$0], $1;", self._locate(box), value, wanted & (self.address != 0))
+        ptx("@$2 st.global.f32 [$0], $1;", self.locate(box), value, wanted & (self.address != 0))
 
-    def _locate(self, box: Box) -> Int64:
+    def locate(self, box: Box) -> Int64:
         index = self.layout.batch_stride * Int64(box.batch) + self.layout.head_stride * Int64(box.head)
         return self.address + 4 * (index + Int64(box.row))
 

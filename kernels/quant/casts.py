@@ -1,11 +1,13 @@
-"""Conversions between float32 and words of four 8-bit values."""
+"""Conversions between float32 and the narrower types in which values are stored."""
 
 from collections.abc import Sequence
 
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32, Int64
 
-from flash3.kernels.hopper.dsl import ptx, registers
-from flash3.kernels.hopper.fragment import HALVES, Accumulator, Packed, unpack
+from flash3.kernels.hopper.dsl import load_global, ptx, registers, store_global
+from flash3.kernels.hopper.fragment import HALVES, Accumulator, Packed, pair_up, unpack
+
+BYTES = {"e4m3": 1, "f16": 2, "bf16": 2, "f32": 4}
 
 
 def pack(values: Sequence[Float32], kind: str) -> list[Int32]:
@@ -33,6 +35,26 @@ def rounded(values: Sequence[Float32], kind: str) -> list[Float32]:
     if kind == "int8":
         return [ptx("cvt.rni.f32.f32 $0, $1;", value, returns=[Float32], pure=True)[0] for value in values]
     return unpack(widen(pack(values, kind)), "f16")
+
+
+def read_floats(
+    row: Int64, column: Int32, dtype: str, count: int, wanted: Boolean | bool = True
+) -> list[Float32]:
+    """Adjacent values in global memory, aligned to their size or to 16 bytes; zeros if not wanted."""
+    address, size = row + Int64(BYTES[dtype] * column), count * BYTES[dtype] // 4
+    words = [word for i in range(0, size, 4) for word in load_global(address + 4 * i, min(size, 4), wanted)]
+    if dtype == "f32":
+        return [word.bitcast(Float32) for word in words]
+    return unpack(widen(words), "f16") if dtype == "e4m3" else unpack(words, dtype)
+
+
+def write_floats(row: Int64, column: Int32, dtype: str, values: Sequence[Float32]) -> None:
+    if dtype == "f32":
+        words = [value.bitcast(Int32) for value in values]
+    else:
+        words = pack(values, dtype) if dtype == "e4m3" else pair_up(values, dtype)
+    for i in range(0, len(words), 4):
+        store_global(row + Int64(BYTES[dtype] * column) + 4 * i, words[i : i + 4], Boolean(True))
 
 
 def codes_to_operand(codes: Accumulator) -> Packed:

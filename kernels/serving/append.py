@@ -13,20 +13,16 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 from flash3.kernels.hopper.dsl import (
     divide,
     jit,
-    load_global,
     select,
     start_after_previous_kernel,
-    store_global,
 )
-from flash3.kernels.hopper.fragment import pair_up, unpack
 from flash3.kernels.hopper.tma import Box, Layout
-from flash3.kernels.quant.casts import pack, widen
+from flash3.kernels.quant.casts import BYTES, read_floats, write_floats
 from flash3.kernels.sequence import Sequences, Slots
 from flash3.kernels.serving.cache import Cache
 from flash3.kernels.serving.layout import Descale, Paging, Requests
 
 THREADS = 128
-BYTES = {"e4m3": 1, "f16": 2, "bf16": 2, "f32": 4}
 
 
 class Move(NamedTuple):
@@ -136,17 +132,14 @@ class Append:
     ) -> None:
         move, at = getattr(call.geometry, name), getattr(call.at, name)
         row = at.source + move.source.offset(source)
-        values = _read(row, column, self.dtype, 8)
+        values = read_floats(row, column, self.dtype, 8)
         if self.table_dtype and name != "v":
             values = self._rotate(call, values, row, column, position)
         dtype = self.cache_dtype if name != "q" else "bf16" if self.dtype == "e4m3" else self.dtype
         if dtype == "e4m3" != self.dtype:
             descale = move.descale.read(at.descale, source.batch, source.head)
             values = [value / descale for value in values]
-        address = at.target + move.target.offset(target) + Int64(BYTES[dtype] * column)
-        store_global(
-            address, pack(values, dtype) if dtype == "e4m3" else pair_up(values, dtype), Boolean(True)
-        )
+        write_floats(at.target + move.target.offset(target), column, dtype, values)
 
     def _rotate(
         self, call: Call, values: list[Float32], row: Int64, column: Int32, position: Int32
@@ -159,10 +152,10 @@ class Append:
         else:
             first = column < half
             angle, others = select(first, column, column - half), column + select(first, half, -half)
-            partners = [select(first, -y, y) for y in _read(row, others, self.dtype, 8, turns)]
+            partners = [select(first, -y, y) for y in read_floats(row, others, self.dtype, 8, turns)]
         start = Int64(position) * Int64(half * BYTES[self.table_dtype])
         cos, sin = (
-            _read(table + start, angle, self.table_dtype, 8 // repeats, turns) for table in call.at[-2:]
+            read_floats(table + start, angle, self.table_dtype, 8 // repeats, turns) for table in call.at[-2:]
         )
         return [
             select(turns, x * cos[i // repeats] + y * sin[i // repeats], x)
@@ -177,11 +170,3 @@ def _find(sequences: Sequences, token: Int32) -> tuple[Box, Int32, Boolean]:
     span, row = sequences.span(request), token - request * slots.sequence_stride
     step = row - span.start
     return Box(request, row, Int32(0), row), step, (step >= 0) & (step < span.used)
-
-
-def _read(row: Int64, column: Int32, dtype: str, count: int, wanted: Boolean | bool = True) -> list[Float32]:
-    address, size = row + Int64(BYTES[dtype] * column), count * BYTES[dtype] // 4
-    words = [word for i in range(0, size, 4) for word in load_global(address + 4 * i, min(size, 4), wanted)]
-    if dtype == "f32":
-        return [word.bitcast(Float32) for word in words]
-    return unpack(widen(words), "f16") if dtype == "e4m3" else unpack(words, dtype)
