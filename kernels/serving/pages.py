@@ -98,22 +98,28 @@ class Pages:
 
     @jit
     def _gather(self, work: Split, key: Int32) -> None:
-        """Each lane finds a row, a turn ahead. Then eight lanes copy each row's 128 bytes of a panel."""
-        page, row = self._find(work, key, Int32(0))
+        """Each lane finds a few rows, all at once. Then eight lanes copy each row's 128 bytes of a panel."""
+        sources = self._find_rows(work, key)
         tile = self._acquire(work)
         for first in cutlass.range(0, tile.rows, WARP, unroll=1):
-            source = self.address + self.tma.layout.offset(Box(page, row, work.head_kv, row))
-            source = select(page < 0, Int64(0), source)
-            page, row = self._find(work, key, first + WARP)
-            self._gather_rows(tile.from_row(first), tile.rows - first, source)
+            self._gather_rows(tile.from_row(first), tile.rows - first, sources[0])
+            for i in cutlass.range_constexpr(1, cute.size(sources)):
+                sources[i - 1] = sources[i]
         ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", self.tiles.ring.full)
         cute.arch.sync_warp()
 
-    def _find(self, work: Split, key: Int32, first: Int32) -> tuple[Int32, Int32]:
-        key = cute.arch.make_warp_uniform(key + first) + cute.arch.lane_idx()
-        return self.cache.locate(
-            work.entry, work.walked_start + key, (key >= self._lowest(work)) & (key < work.end)
-        )
+    def _find_rows(self, work: Split, key: Int32) -> cute.Tensor:
+        """Their addresses, or 0."""
+        keys = [key + first + cute.arch.lane_idx() for first in range(0, self.tiles.first.rows, WARP)]
+        wanted = ((key >= self._lowest(work)) & (key < work.end) for key in keys)
+        found = [
+            self.cache.locate(work.entry, work.walked_start + x, y) for x, y in zip(keys, wanted, strict=True)
+        ]
+        sources = registers(len(keys), Int64)
+        for i, (page, row) in enumerate(found):
+            offset = self.tma.layout.offset(Box(page, row, work.head_kv, row))
+            sources[i] = select(page < 0, Int64(0), self.address + offset)
+        return sources
 
     def _gather_rows(self, tile: Tile, count: Int32, sources: Int64) -> None:
         row, chunk = divide(cute.arch.lane_idx(), 8)
