@@ -69,6 +69,7 @@ def bench(
     json: Annotated[Path | None, Option(dir_okay=False, help="Save the results as they come.")] = None,
     tables: Annotated[Path | None, Option("--markdown", dir_okay=False, help="Save the tables.")] = None,
     plot: Annotated[Path | None, Option(dir_okay=False, help="Save a bar chart.")] = None,
+    overview: Annotated[Path | None, Option(dir_okay=False, help="Save a small chart of all ratios.")] = None,
 ) -> None:
     """Time flash3 beside standard attention and every installed peer."""
     directions = list(Direction) if passes == Passes.BOTH else [Direction(passes)]
@@ -94,11 +95,12 @@ def bench(
         saved = reduce(Report.merge, map(Report.load, load)) if load else None
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
-    for path in filter(None, (json, tables, plot)):
+    for path in filter(None, (json, tables, plot, overview)):
         path.parent.mkdir(parents=True, exist_ok=True)
     plan = Plan(jobs, named, warm, host, directions if first_call else [], comparisons)
     report = saved or _measure(plan, json)
-    _publish(report, json, tables, plot)
+    _publish(report, json, tables)
+    _draw(report, plot, overview)
     if any(result.failed for result in report.results) or any(each.failed for each in report.comparisons):
         raise typer.Exit(1)
 
@@ -153,13 +155,18 @@ def _steps(plan: Plan, report: Report, progress: Progress) -> Iterator[None]:
         yield
 
 
-def _publish(report: Report, json: Path | None, tables: Path | None, picture: Path | None) -> None:
+def _publish(report: Report, json: Path | None, tables: Path | None) -> None:
     show(report, Console() if Console().is_terminal else Console(width=200))
     if json:
         report.save(json)
     if tables:
         tables.write_text(markdown(report), encoding="utf-8")
-    if picture and report.results:
-        from flash3.profiling.plot import plot
 
-        plot(report, picture)
+
+def _draw(report: Report, bars: Path | None, overview: Path | None) -> None:
+    if report.results and (bars or overview):
+        from flash3.profiling.plot import plot, plot_overview
+
+        for draw, path in ((plot, bars), (plot_overview, overview)):
+            if path:
+                draw(report, path)

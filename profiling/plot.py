@@ -1,4 +1,4 @@
-"""Bar charts: a Report, with a panel for each group and direction, and the errors of the 8-bit recipes."""
+"""Charts: a Report, in full and at a glance, and the errors of the 8-bit recipes."""
 
 import re
 from collections.abc import Sequence
@@ -51,6 +51,32 @@ def plot(report: Report, path: Path) -> None:
     legend = [Patch(color=COLOURS[name], label=name) for name in _timed(report.results)]
     figure.legend(handles=legend, loc="outside upper center", ncols=8, frameon=False)
     figure.supxlabel(report.machine, fontsize=9, color="dimgray")
+    figure.savefig(path, dpi=120)
+
+
+def plot_overview(report: Report, path: Path) -> None:
+    """Every case's ratio as a dot, in a column for each group and direction."""
+    columns = {key: ratios for key, results in report.sections().items() if (ratios := score(results))}
+    figure = Figure(figsize=(12, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for place, (key, ratios) in enumerate(columns.items()):
+        dots = [result.ratio for result in report.sections()[key] if result.ratio]
+        offsets = (0.4 * ((i + 0.5) / len(dots) - 0.5) for i in range(len(dots)))
+        axes.scatter(
+            [place + x for x in offsets], dots, s=16, color=COLOURS["flash3"], alpha=0.6, linewidths=0
+        )
+        axes.plot([place - 0.3, place + 0.3], [ratios.mean] * 2, color="black", linewidth=1.5)
+        axes.text(place, max(dots) + 0.06, f"{ratios.mean:.2f}x", ha="center", fontsize=10)
+    axes.axhline(1, color="dimgray", linewidth=0.8, linestyle="--")
+    axes.set_xticks(
+        range(len(columns)), [f"{group}\n{direction}" for direction, group in columns], fontsize=9
+    )
+    axes.set_ylabel("Fastest peer's time over flash3's")
+    axes.margins(x=0.01, y=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel(
+        f"A dot is a case, and a bar the geometric mean. {report.machine}", fontsize=9, color="dimgray"
+    )
     figure.savefig(path, dpi=120)
 
 

@@ -255,6 +255,8 @@ def test_saved_runs_merge_into_tables_and_a_plot(tmp_path):
     tables, picture = tmp_path / "tables.md", tmp_path / "bars.png"
     loads = ("--load", tmp_path / "1.json", "--load", tmp_path / "2.json")
     assert run_bench(*loads, "--markdown", tables, "--plot", picture).exit_code == 0
+    assert run_bench(*loads, "--overview", tmp_path / "overview.png").exit_code == 0
+    assert (tmp_path / "overview.png").read_bytes().startswith(b"\x89PNG")
     text = tables.read_text(encoding="utf-8")
     assert "| a | 100.0 | 125.0 | 1.25 | fa4 | 100 | 50% |" in text
     assert "| forward long | 1.58 | 1.25 | a | 2 of 2 |" in text
