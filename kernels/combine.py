@@ -12,7 +12,7 @@ from flash3.kernels.hopper.dsl import divide, jit, load_or, select, start_after_
 from flash3.kernels.hopper.tma import Box, Layout
 from flash3.kernels.quant.casts import read_floats, write_floats
 from flash3.kernels.sequence import RowLayout, RowValues
-from flash3.kernels.softmax import Merger
+from flash3.kernels.softmax import Merger, Part
 
 THREADS = 256
 IN_FLIGHT = 4  # parts
@@ -56,9 +56,7 @@ class Combine:
             write_floats(out + layout.offset(box), 8 * chunk, self.dtype, values)
             RowValues(lse, geometry.lse).store(box, total, chunk == 0)
 
-    def _read(
-        self, geometry: Geometry, row: Int64, lse: Int64, column: Int32, first: Int32
-    ) -> list[tuple[list[Float32], Float32]]:
+    def _read(self, geometry: Geometry, row: Int64, lse: Int64, column: Int32, first: Int32) -> list[Part]:
         parts = [
             (
                 read_floats(
@@ -68,4 +66,4 @@ class Combine:
             )
             for part in (first + i for i in range(IN_FLIGHT))
         ]
-        return [([select(lse == -math.inf, 0.0, x) for x in values], lse) for values, lse in parts]
+        return [Part([select(lse == -math.inf, 0.0, x) for x in values], lse) for values, lse in parts]

@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, cute
@@ -22,7 +23,7 @@ HEADROOM = 8.0  # log2 of the largest weight; FP16 holds it with room to spare
 # rounding would show in the weights, and the reference is subtracted first.
 FUSED_LIMIT = 4096.0
 TINY_SCALE = 2.0**-100  # leaves every weight at exactly 1, as a scale of 0 does, but keeps -inf
-LOWEST = -3e38  # finite, so that -inf never meets -inf
+LOWEST = -3.4028234663852886e38  # the least finite float32, so that -inf never meets -inf
 PACE = 8
 ALWAYS = -(1 << 31)
 LOG2E = math.log2(math.e)
@@ -180,6 +181,14 @@ def _maximum(s: Accumulator, half: int) -> Float32:
     return across_quad(fold(s.row(half), cute.arch.fmax), cute.arch.fmax)
 
 
+class Part(NamedTuple):
+    """Attention over some of a row's keys. Its values must be finite even if it saw none."""
+
+    values: list[Float32]
+    lse: Float32
+    excess: Float32 | float = 1.0  # the factor of its weight that a huge LSE has lost to rounding
+
+
 @dataclass(frozen=True)
 class Merger:
     """Some columns of one row of attention over many keys, from its results over parts of them."""
@@ -192,13 +201,13 @@ class Merger:
     def create(columns: int) -> "Merger":
         return Merger(registers(columns, Float32, 0), registers(1, Float32, LOWEST), registers(1, Float32, 0))
 
-    def add(self, parts: Sequence[tuple[list[Float32], Float32]]) -> None:
-        """Takes values with their LSE. Those of a part that saw no key must be finite."""
-        peak = fold([self.peak[0], *(lse for _, lse in parts)], cute.arch.fmax)
-        rescale, *weights = (exp2((lse - peak) * LOG2E) for lse in (self.peak[0], *(lse for _, lse in parts)))
+    def add(self, parts: Sequence[Part]) -> None:
+        peak = fold([self.peak[0], *(part.lse for part in parts)], cute.arch.fmax)
+        rescale = exp2((self.peak[0] - peak) * LOG2E)
+        weights = [exp2((part.lse - peak) * LOG2E) * part.excess for part in parts]
         self.peak[0], self.total[0] = peak, sum(weights, self.total[0] * rescale)
         for i in range(cute.size(self.values)):
-            terms = (values[i] * weight for (values, _), weight in zip(parts, weights, strict=True))
+            terms = (part.values[i] * weight for part, weight in zip(parts, weights, strict=True))
             self.values[i] = sum(terms, self.values[i] * rescale)
 
     def finish(self) -> tuple[list[Float32], Float32]:
@@ -209,7 +218,7 @@ class Merger:
 def add_sink(normaliser: Float32, lse: Float32, sink: Float32) -> tuple[Float32, Float32]:
     """A sink is a part of the row with no value."""
     merger = Merger.create(1)
-    merger.add([([normaliser], lse), ([Float32(0.0)], sink)])
+    merger.add([Part([normaliser], lse), Part([Float32(0.0)], sink)])
     (normaliser,), lse = merger.finish()
     return normaliser, lse
 

@@ -165,6 +165,17 @@ def test_everything_with_a_bias(page, keys, deterministic):
     check(build(speculating(5), page=page, capacity=CAPACITY, deterministic=deterministic, **options))
 
 
+@pytest.mark.parametrize("num_splits", [0, 1, 3])
+@pytest.mark.parametrize("lowest", [-1e9, torch.finfo(torch.bfloat16).min])
+def test_a_row_that_is_all_huge_bias_weighs_every_split_alike(num_splits, lowest):
+    q, k = randn(1, 5, 8, 128) * 0, randn(1, LONG, 2, 128)
+    v = torch.linspace(-1, 3, LONG, device=DEVICE)[:, None, None].expand(k.shape).bfloat16()
+    options = terms.on_a_cache(1, 5, LONG) | {"num_splits": num_splits}
+    options["attn_mask"].fill_(lowest), options["alibi_slopes"].zero_(), options["sinks"].fill_(-torch.inf)
+    out = flash3.flash_attn_with_kvcache(q, k, v, **options)
+    torch.testing.assert_close(out, torch.ones_like(out), atol=0.01, rtol=0)
+
+
 def test_a_faulty_request_is_nan_despite_its_sink():
     call = build(decodes(40, 64), capacity=64, sinks=sinks(8))
     call.faulty = {1}

@@ -62,7 +62,7 @@ class ServingPass:
         self.out_shape, self.out_dtype = attention.out_shape, attention.out_dtype
         self.negates = attention.scale < 0 and variant.cache != "e4m3"
         slabs = SLABS_PER_CONSUMER * tiling.warpgroups * sms * (problem.max_splits != 1)
-        self.workspace_size = slabs * SLAB * (1 + tiling.out_columns(variant))
+        self.workspace_size = slabs * SLAB * (2 + tiling.out_columns(variant))
         block_bytes = tiling.block_keys * (attention.dim + attention.dim_v) * problem.dtype.itemsize
         stages = tiling.e4m3_stages if variant.cache == "e4m3" else tiling.stages
         self.in_flight = min(max(round(IN_FLIGHT_BYTES / block_bytes), 2), stages)

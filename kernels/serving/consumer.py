@@ -18,6 +18,7 @@ from flash3.kernels.serving.balance import slabs_of
 from flash3.kernels.serving.layout import Addresses, Geometry
 from flash3.kernels.serving.partials import Partials
 from flash3.kernels.serving.splits import Split
+from flash3.kernels.softmax import FUSED_LIMIT, LOG2E, exp2
 from flash3.kernels.sparse import Stop
 from flash3.kernels.work import Share
 
@@ -101,9 +102,17 @@ class Cached(Pipelined):
         partials = Partials.at(
             self.at.workspace, self.counters, capacity, first, slabs * SLAB, rows, work.count, columns
         )
-        partials.store(work.index, self.pv.result, lses)
+        partials.store(work.index, self.pv.result, lses, [self._excess(half, lses[half]) for half in HALVES])
         if partials.arrive(self.index):
             partials.merge(partial(self._write_merged, work.target(share)))
+
+    def _excess(self, half: int, lse: Float32) -> Float32:
+        """Where every bias is huge, the LSE no longer tells how many keys the split had."""
+        if not self.variant.features.bias:
+            return Float32(1.0)
+        normaliser, reference = self.softmax.rescale[half], self.softmax.reference[half]
+        huge = (cute.math.abs(lse) > FUSED_LIMIT) & (normaliser > 0.0)
+        return select(huge, exp2((reference - lse) * LOG2E) / normaliser, 1.0)
 
     def _write_merged(self, box: Box, row: Int32, column: Int32, values: list[Float32], lse: Float32) -> None:
         position, head = divide(row, self.partition.packing.heads)

@@ -14,7 +14,7 @@ from flash3.kernels.config import SLAB
 from flash3.kernels.hopper.dsl import divide, jit, ptx, thread, vector
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, own_column, own_row
 from flash3.kernels.hopper.ring import any_of_warpgroup, sync_warpgroup
-from flash3.kernels.softmax import Merger
+from flash3.kernels.softmax import Merger, Part
 
 LOADS = 16  # of four floats, that a thread has in flight
 
@@ -27,7 +27,7 @@ class Partials:
     """One consumer's rows of a tile, in float32 and normalised, once for each split."""
 
     values: Int64  # (split, row, column)
-    lses: Int64  # (split, row)
+    lses: Int64  # (split, row), each with its excess
     arrivals: Int64  # a counter, which is zero between launches
     height: Int32  # rows from one split to the next
     rows: Int32
@@ -45,11 +45,11 @@ class Partials:
         splits: Int32,
         columns: int,
     ) -> "Partials":
-        """The workspace has the LSEs of `capacity` slabs, and then their values."""
-        values = workspace + Int64(capacity + slab * columns) * (4 * SLAB)
+        """The workspace has the LSEs and excesses of `capacity` slabs, and then their values."""
+        values = workspace + Int64(2 * capacity + slab * columns) * (4 * SLAB)
         return Partials(
             values,
-            workspace + Int64(slab) * (4 * SLAB),
+            workspace + Int64(slab) * (8 * SLAB),
             counters + 4 * Int64(slab),
             height,
             rows,
@@ -57,10 +57,16 @@ class Partials:
             columns,
         )
 
-    def store(self, split: Int32, o: Accumulator, lses: cute.Tensor) -> None:
+    def store(self, split: Int32, o: Accumulator, lses: cute.Tensor, excesses: list[Float32]) -> None:
         for half in HALVES:
             row, inside, values = split * self.height + own_row(half), own_row(half) < self.rows, o.row(half)
-            ptx("@$2 st.global.f32 [$0], $1;", self.lses + 4 * Int64(row), lses[half], inside)
+            ptx(
+                "@$3 st.global.v2.f32 [$0], {$1, $2};",
+                self.lses + 8 * Int64(row),
+                lses[half],
+                excesses[half],
+                inside,
+            )
             address = self.values + 4 * Int64(row * self.columns + own_column())
             for i in range(0, len(values), 2):
                 ptx("@$3 st.global.v2.f32 [$0], {$1, $2};", address + 16 * i, *values[i : i + 2], inside)
@@ -92,17 +98,19 @@ class Partials:
             for i in cutlass.range_constexpr(vectors):
                 sink(row, columns[i], values[4 * i : 4 * i + 4], lse)
 
-    def _load(self, split: Int32, row: Int32, columns: list[Int32]) -> tuple[list[Float32], Float32]:
+    def _load(self, split: Int32, row: Int32, columns: list[Int32]) -> Part:
         """The row is unsigned, so that an address takes one instruction."""
         row, wanted = Uint32(split * self.height + row), split < self.splits
-        (lse,) = _read(self.lses + Int64(row) * 4, [Float32(-math.inf)], wanted)
+        lse, excess = _read(self.lses + Int64(row) * 8, [Float32(-math.inf), Float32(0.0)], wanted)
         first = self.values + 4 * Int64(columns[0]) + Int64(row) * (4 * self.columns)
         addresses = (first + 4 * i * (self.columns // len(columns)) for i in range(len(columns)))
-        return [x for address in addresses for x in _read(address, [Float32(0.0)] * 4, wanted)], lse
+        return Part(
+            [x for address in addresses for x in _read(address, [Float32(0.0)] * 4, wanted)], lse, excess
+        )
 
 
 def _read(address: Int64, defaults: list[Float32], wanted: Boolean) -> list[Float32]:
     """From L2, as another SM wrote it."""
     count = len(defaults)
-    code = f"@${count + 1} ld.global.cg{'.v4' * (count > 1)}.f32 {vector(0, count)}, [${count}];"
+    code = f"@${count + 1} ld.global.cg.v{count}.f32 {vector(0, count)}, [${count}];"
     return ptx(code, address, wanted, updates=defaults)
