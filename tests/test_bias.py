@@ -1,12 +1,13 @@
 """An additive attn_mask, and its gradient."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 import flash3
-from tests.cases import assert_same_bits, check, dense, run
+from tests.cases import assert_same_bits, check, dense, padded, ragged, run
 from tests.terms import PADDED_SHAPES, VIEWS, WINDOWS, bias, boolean, build, patchy
 
 KINDS = pytest.mark.parametrize(("dtype", "dim"), [(torch.bfloat16, 64), (torch.float32, 128)], ids=str)
@@ -114,6 +115,14 @@ def test_determinism(axes):
     expected = check(case, True, **options)
     for _ in range(3):
         assert_same_bits(run(case, True, **options), expected)
+
+
+@pytest.mark.backward
+def test_huge_padding_does_not_coarsen_a_deterministic_gradient():
+    case = ragged(padded([70, 9], 80), padded([3, 150], 160)).with_dlse()
+    options = {"attn_mask": bias(case, "hqk").requires_grad_(), "deterministic": True}
+    huge = replace(case.map(lambda x: x.nan_to_num(1e18)), dlse=case.dlse.nan_to_num(1e18))
+    assert_same_bits(run(huge, True, **options), check(case, True, **options))
 
 
 @pytest.mark.backward

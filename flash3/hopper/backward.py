@@ -75,7 +75,7 @@ class BackwardPass:
         like = torch.zeros_like if self.features.alignment(CELL) > 1 else torch.empty_like
         delta, residue = like(lse), like(lse) if self.features.bias else None
         workspace = lse.new_empty(self.workspace_size)
-        dbias = self._bias_gradient(terms, dout, v, out, dlse)
+        dbias = self._bias_gradient(terms, lengths, dout, v, out, dlse)
         buffers = (dbias.buffer, dbias.unit) if dbias else ()
         arguments, _held = self.terms(terms, *buffers) if self.terms else (None, None)
         tensors = (*inputs, dq, dk, dv)
@@ -97,12 +97,13 @@ class BackwardPass:
             launcher(geometry, cut, at, terms, stream)
 
     def _bias_gradient(
-        self, terms: Terms | None, dout: Tensor, v: Tensor, out: Tensor, dlse: Tensor | None
+        self, terms: Terms | None, lengths: Lengths, dout: Tensor, v: Tensor, out: Tensor, dlse: Tensor | None
     ) -> BiasGradient | None:
         if not self.features.dbias or terms is None or (bias := terms.attn_mask) is None:
             return None
         fixed = self.features.dbias == "fixed"
-        return BiasGradient(bias, fixed_point_unit(self.problem, bias, dout, v, out, dlse) if fixed else None)
+        unit = fixed_point_unit(self.problem, lengths, bias, dout, v, out, dlse) if fixed else None
+        return BiasGradient(bias, unit)
 
     def _geometry(self, tensors: tuple[Tensor, ...]) -> Geometry:
         others = row_layout(self.problem), self.slots, self.problem.scale

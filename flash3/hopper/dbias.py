@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from flash3.hopper.plan import ceil_div
-from flash3.problem import Problem
+from flash3.portable.sequences import Sequences
+from flash3.problem import Lengths, Problem
 
 FIXED_TOP = 2.0**62
 
@@ -26,16 +27,24 @@ class BiasGradient:
 
 
 def fixed_point_unit(
-    problem: Problem, bias: Tensor, dout: Tensor, v: Tensor, out: Tensor, dlse: Tensor | None
+    problem: Problem,
+    lengths: Lengths,
+    bias: Tensor,
+    dout: Tensor,
+    v: Tensor,
+    out: Tensor,
+    dlse: Tensor | None,
 ) -> Tensor:
     """What 1 becomes, so that no sum overflows: |dS| <= |dO . V| / (1 - p) + |dO . O| + |dLSE|."""
 
-    def largest(x: Tensor) -> Tensor:
-        """Padding may hold NaN, and is never summed."""
-        return torch.amax(torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32).nan_to_num_(0, 0))
+    def largest(x: Tensor, rows: Sequences) -> Tensor:
+        """Padding may hold anything, and is never summed."""
+        norms = torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32).nan_to_num_(0, 0)
+        return torch.amax(norms.flatten(0, -2) * rows.is_used[:, None])
 
-    bound = largest(dout) * (largest(v) / (1 - problem.dropout) + largest(out))
+    queries, keys = Sequences.of_queries(problem, lengths), Sequences.of_keys(problem, lengths)
+    bound = largest(dout, queries) * (largest(v, keys) / (1 - problem.dropout) + largest(out, queries))
     if dlse is not None:
-        bound += largest(dlse[..., None])
+        bound += largest(dlse.mT[..., None], queries)
     terms_of_a_sum = problem.batch * problem.heads * problem.rows_q * problem.rows_k // bias.numel()
     return torch.clamp(FIXED_TOP / terms_of_a_sum / bound, max=2.0**126)
