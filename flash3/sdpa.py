@@ -39,6 +39,8 @@ def scaled_dot_product_attention(
         (..., heads, Sq, dim_v). A row that sees no key is 0.
     """
     _check(query, key, value, dropout_p, is_causal, enable_gqa)
+    if attn_mask is None and dropout_p != 1 and _is_plain(query, key, value, is_causal, enable_gqa):
+        return _heads_first(query, key, value, None, scale, 0 if is_causal else None, dropout_p)
     axes = max(query.ndim, key.ndim, value.ndim)
     q, k, v = _broadcast(query, key, value, enable_gqa)
     mask, alignment = _unpack_mask(attn_mask, (*q.shape[:-1], k.shape[-2]))
@@ -50,14 +52,10 @@ def scaled_dot_product_attention(
     right = 0 if alignment == "LOWER_RIGHT" else max(rows - keys, 0) if top_left else None
 
     drops_all = dropout_p == 1
-    attention = partial(
-        flash_attn_func,
-        softmax_scale=scale,
-        window_size=(None, right),
-        dropout_p=0.0 if drops_all else dropout_p,
-    )
+    attention = partial(_heads_first, scale=scale, right=right, dropout_p=0.0 if drops_all else dropout_p)
     out = _over_batches(attention, q, k, v, mask)
-    out = out.reshape(out.shape[-axes:])
+    if axes < out.ndim:
+        out = out.reshape(out.shape[-axes:])
     return out * 0 if drops_all else out
 
 
@@ -78,6 +76,33 @@ def _check(
             f"key must have query's head dim and value's length, got {_shapes(query, key, value)}; "
             "the layout is (..., heads, seqlen, dim)"
         )
+
+
+def _is_plain(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, enable_gqa: bool) -> bool:
+    """Whether there is nothing to broadcast or realign. Finding that out the long way costs a small call."""
+    if not query.ndim == key.ndim == value.ndim == 4:
+        return False
+    (batch, heads, rows, _), (batch_k, heads_k, keys, _) = query.shape, key.shape
+    batch_v, heads_v, _, _ = value.shape
+    if batch != batch_k or batch != batch_v or heads_k != heads_v or (is_causal and rows != keys):
+        return False
+    return bool(heads == heads_k or (enable_gqa and heads_k > 0 and heads % heads_k == 0))
+
+
+def _heads_first(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    right: int | None,
+    dropout_p: float,
+) -> Tensor:
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    out: Tensor = flash_attn_func(
+        q, k, v, softmax_scale=scale, window_size=(None, right), attn_mask=mask, dropout_p=dropout_p
+    )
+    return out.transpose(1, 2)
 
 
 def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -132,9 +157,10 @@ def _over_batches(
     elif mask is not None and not _joins(mask, batch):
         masks = [mask.squeeze(0)] * len(q) if len(mask) == 1 else mask
         return torch.stack([_over_batches(attention, *each) for each in zip(q, k, v, masks, strict=True)])
-    q, k, v = (x.flatten(0, -4).transpose(1, 2) for x in (q, k, v))
-    out = attention(q, k, v, attn_mask=None if mask is None else mask.flatten(0, -4)).transpose(1, 2)
-    return out if len(batch) == 1 else torch.unflatten(out, 0, batch)
+    if len(batch) == 1:
+        return attention(q, k, v, mask)
+    out = attention(*(x if x is None else x.flatten(0, -4) for x in (q, k, v, mask)))
+    return torch.unflatten(out, 0, batch)
 
 
 def _joins(mask: Tensor, batch: torch.Size) -> bool:
