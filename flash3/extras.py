@@ -78,6 +78,8 @@ def with_extras(problem: Problem, extras: Extras, kv_dtype: torch.dtype, tree: b
         _check_attn_mask(extras.attn_mask, problem, problem.rows_q if tree else problem.rows_k)
     if extras.blocks is not None:
         _check_blocks(extras.blocks, extras.block_size, problem)
+    if all(x is None for x in (extras.alibi_slopes, extras.sinks, extras.attn_mask, extras.blocks)):
+        return problem
     return replace(
         problem,
         alibi=extras.alibi_slopes is not None,

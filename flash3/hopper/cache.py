@@ -4,7 +4,7 @@ import hashlib
 import platform
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,15 +24,20 @@ def entry(kernel: Kernel) -> Path:
     return store.directory() / name
 
 
-@contextmanager
-def geometry(known: dict[Any, Any], key: Hashable, build: Callable[[], tuple[Any, ...]]) -> Iterator[Any]:
+def geometry(
+    known: dict[Any, Any], key: Hashable, build: Callable[[], tuple[Any, ...]]
+) -> AbstractContextManager[Any]:
     """For a launch whose constant arguments are converted once. With new ones it may be a kernel's first."""
-    if key in known:
-        yield known[key]
-    else:
-        with first_launch:
-            yield (converted := compiler.constant(build()))
-        known[key] = converted
+    return nullcontext(known[key]) if key in known else _new_geometry(known, key, build)
+
+
+@contextmanager
+def _new_geometry(
+    known: dict[Any, Any], key: Hashable, build: Callable[[], tuple[Any, ...]]
+) -> Iterator[Any]:
+    with first_launch:
+        yield (converted := compiler.constant(build()))
+    known[key] = converted
 
 
 def launcher(kernel: Kernel) -> Launcher:

@@ -1,6 +1,7 @@
 """Tensors as the kernels take them: an address, and a layout that TMA can walk."""
 
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -40,15 +41,19 @@ def trimmed(x: Tensor, like: Tensor) -> Tensor:
 
 
 def layout(x: Tensor) -> Layout:
-    strides = [
-        stride * x.itemsize if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)
-    ]
-    return Layout(*x.shape[-3:], *(0, *strides[:-1])[-3:])
+    return _layout(x.shape, x.stride(), x.itemsize, x.itemsize)
 
 
 def tile_layout(x: Tensor) -> Layout:
     """Tiles count 16-bit columns, whatever the operand's type."""
-    return layout(x)._replace(columns=x.shape[-1] * x.itemsize // 2)
+    return _layout(x.shape, x.stride(), x.itemsize, 2)
+
+
+@lru_cache(maxsize=256)
+def _layout(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, column_bytes: int) -> Layout:
+    steps = [stride * itemsize if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
+    rows, heads, columns = shape[-3:]
+    return Layout(rows, heads, columns * itemsize // column_bytes, *(0, *steps[:-1])[-3:])
 
 
 def row_layout(problem: Problem) -> RowLayout:
