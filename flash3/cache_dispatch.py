@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flash3 import dispatch
 from flash3.cache_arguments import PER_REQUEST, CacheOptions, extras_of, to_cache_problem
-from flash3.cache_problem import CacheOperands, CachePath, CacheProblem
+from flash3.cache_problem import CacheOperands, CachePath, CacheProblem, Repeat
 from flash3.extras import Extras, to_terms
 from flash3.hopper.serving_path import HopperCache
 from flash3.portable.cache_path import PortableCache
@@ -59,6 +59,14 @@ def attend(
     if problem.rows_new:  # autograd cannot see a kernel's writes
         torch.autograd.graph.increment_version((operands.k_cache, operands.v_cache))
     return path.attend(found.ready(operands), out, need_lse)
+
+
+def repeater(operands: CacheOperands, options: CacheOptions, out: Tensor) -> Repeat | None:
+    """A shortcut for calls like the one that has just returned `out`, if its path has one."""
+    found = plan(operands, options)
+    if not isinstance(found.path, HopperCache) or found.conversions:
+        return None
+    return found.path.repeater(found.ready(operands), out)
 
 
 def plan(operands: CacheOperands, options: CacheOptions) -> CachePlan:

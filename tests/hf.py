@@ -1,7 +1,7 @@
 """Tiny transformers models, and their comparison with `eager`: bfloat16 on Hopper, and float32 elsewhere."""
 
 import copy
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
@@ -75,16 +75,21 @@ def running(*passes):
     path, cache = (HopperPath, HopperCache) if HOPPER else (PortablePath, PortableCache)
     seen = {"forward": [], "backward": [], "attend": []}
 
-    def spy(kind, name):
+    def spy(kind, name, counted_as=None):
         method = getattr(kind, name)
 
         def call(self, *args, **kwargs):
-            seen[name].append(self.problem)
+            seen[counted_as or name].append(self.problem)
             return method(self, *args, **kwargs)
 
         return mock.patch.object(kind, name, call)
 
-    with spy(path, "forward"), spy(path, "backward"), spy(cache, "attend"):
+    repeats = nullcontext()
+    if HOPPER:
+        from flash3.hopper.serving import RepeatedPass
+
+        repeats = spy(RepeatedPass, "__call__", counted_as="attend")
+    with spy(path, "forward"), spy(path, "backward"), spy(cache, "attend"), repeats:
         yield seen
     assert all(seen[name] for name in passes), {name: len(calls) for name, calls in seen.items()}
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash3.cache_problem import CacheOperands, CacheProblem
-from flash3.hopper import cache, plan
+from flash3.cache_problem import CacheOperands, CacheProblem, Repeat
+from flash3.hopper import cache, compiler, plan
 from flash3.hopper.operands import (
     ALIGNMENT,
     addresses,
@@ -22,6 +22,7 @@ from flash3.kernels.config import SLAB, SLABS_PER_CONSUMER, Tiling, Variant
 from flash3.kernels.serving.kernel import Serving
 from flash3.kernels.serving.layout import Descale, Geometry, Paging
 from flash3.kernels.softmax import TINY_SCALE
+from flash3.problem import E4M3
 
 IN_FLIGHT_BYTES = 64 * 1024  # of an SM. More only make DRAM's accesses less orderly
 WAVE_KEYS = 1024  # a CTA takes a further wave of splits only if each is about this long
@@ -103,6 +104,15 @@ class ServingPass:
             out.copy_(result[..., : out.shape[-1]])
         return out, lse
 
+    def repeater(self, operands: CacheOperands, out: Tensor) -> Repeat | None:
+        x = operands
+        if self.negates or x.qv is not None or x.k_cache.dtype == E4M3 or not x.k_cache.data_ptr():
+            return None
+        if not (self._walks(x.q) and self._walks(out)):
+            return None
+        geometry = self.geometries.get((x.q.stride(), x.q.stride(), out.stride()))
+        return None if geometry is None else RepeatedPass(self, geometry, x)
+
     def _queries(self, q: Tensor) -> Tensor:
         q = -q if self.negates else q  # the softmax needs a positive scale
         return q if self._walks(q) else walkable(q)
@@ -131,3 +141,25 @@ class ServingPass:
                 -1.0 if scale < 0 else 1.0,
             )
         )
+
+
+class RepeatedPass:
+    """A launch with no LSE, qv or descales, all of whose arguments but the addresses are converted once."""
+
+    def __init__(self, serving: ServingPass, geometry: Any, x: CacheOperands) -> None:
+        self.problem, self.serving, self.geometry = serving.problem, serving, geometry
+        self.requests = compiler.constant(requests(x))
+        self.terms = compiler.constant(serving.terms(x.terms)[0]) if serving.terms else None
+        self.held = x[3:]  # what those two point to: all but q and the caches
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
+        q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        if (q_at | k_at | v_at) % ALIGNMENT:
+            return None
+        serving = self.serving
+        out = q.new_empty(serving.out_shape)
+        workspace = q.new_empty(serving.workspace_size, dtype=torch.float32)
+        at = q_at, q_at, k_at, v_at, out.data_ptr(), 0, workspace.data_ptr(), 0, 0, 0
+        device = self.problem.attention.device
+        launching(device, serving.launcher, self.geometry, at, self.requests, self.terms)
+        return out

@@ -1,16 +1,16 @@
 """The Hopper path for a KV cache. The compiler is imported by the first launch, and no sooner."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from flash3.cache_problem import CacheOperands, CacheProblem
+from flash3.cache_problem import CacheOperands, CacheProblem, Repeat
 from flash3.hopper import plan, tiling
 from flash3.hopper.path import nothing_seen
-from flash3.kernels.config import Variant
+from flash3.kernels.config import Features, Tiling, Variant
 from flash3.problem import Lengths
 
 if TYPE_CHECKING:
@@ -21,8 +21,21 @@ if TYPE_CHECKING:
 def serving_variant(problem: CacheProblem) -> Variant:
     attention = problem.attention
     dtype = attention.out_dtype if problem.rotary else attention.dtype  # rotated queries have 16 bits
-    plain = plan.cache_variant(dtype, attention.dim, attention.dim_v, problem.dtype, problem.latent)
-    return replace(plain, features=plan.features_of(attention, cached=True))
+    features = plan.features_of(attention, cached=True)
+    return _variant(dtype, attention.dim, attention.dim_v, problem.dtype, problem.latent, features)
+
+
+# A cache that grows is a new problem at every token, so what does not depend on its length is kept.
+@cache
+def _variant(
+    dtype: torch.dtype, dim: int, dim_v: int, cache_dtype: torch.dtype, latent: bool, features: Features
+) -> Variant:
+    return replace(plan.cache_variant(dtype, dim, dim_v, cache_dtype, latent), features=features)
+
+
+@cache
+def _default_tiling(variant: Variant) -> Tiling:
+    return tiling.serving_tiling(variant)
 
 
 class HopperCache:
@@ -32,7 +45,7 @@ class HopperCache:
         self.problem = replace(problem, max_splits=1) if attention.deterministic else problem
         self.sms = torch.cuda.get_device_properties(attention.device).multi_processor_count
         self.variant = serving_variant(problem)
-        self.tiling = attention.tiling or tiling.serving_tiling(self.variant)
+        self.tiling = attention.tiling or _default_tiling(self.variant)
         self.tiling.check(self.variant)
         self.is_empty = 0 in (attention.batch, attention.rows_q)
         self.appends = bool(attention.batch and (problem.rows_new or problem.rotary))
@@ -56,6 +69,10 @@ class HopperCache:
         if self.is_empty:
             return nothing_seen(self.problem.attention, Lengths(), None, out, need_lse)
         return serving(q, operands, out, need_lse)
+
+    def repeater(self, operands: CacheOperands, out: Tensor) -> Repeat | None:
+        """For a call that has just returned `out`. None unless it was one launch, on its own tensors."""
+        return None if self.appends or self.is_empty else self._serving.repeater(operands, out)
 
     @cached_property
     def _serving(self) -> "ServingPass":

@@ -3,18 +3,25 @@
 import math
 from dataclasses import replace
 from inspect import signature
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from flash3.cache_interface import flash_attn_with_kvcache
+from flash3 import cache_dispatch
+from flash3.arguments import Options
+from flash3.cache_arguments import CacheOptions
+from flash3.cache_interface import attend_to_cache
+from flash3.cache_problem import CacheOperands
 from flash3.integrations.transformers_masks import Pattern, pattern_of
 from flash3.interface import flash_attn_func, flash_attn_varlen_func
 from flash3.routes import autocast_operands
 
 # Arguments of particular models that would change the result.
 _UNSUPPORTED = ("indices", "block_indices", "block_table", "head_mask", "sinks")
+
+Step = tuple[object, ...]
 
 
 def attend(
@@ -37,6 +44,14 @@ def attend(
     """For `AttentionInterface`: takes (batch, heads, seqlen, dim), returns (batch, seqlen, heads, dim)."""
     _refuse_unsupported(kwargs)
     cu_q, cu_k = kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k")
+    step = None
+    if cu_q is None and s_aux is None and position_bias is None and "read_index" not in kwargs:
+        step = _step(query, key, value, attention_mask, dropout, scaling, softcap, deterministic)
+    if step is not None:
+        repeat = pattern_of(cast(Tensor, attention_mask)).repeats.get(step)
+        if repeat is not None and (out := repeat(query, key, value)) is not None:
+            return out, None
+
     if "read_index" in kwargs:  # continuous batching, where a mask that the model made misses the cached keys
         attention_mask, sliding_window = None, sliding_window or getattr(module, "sliding_window", None)
         key, value, cu_k = _read_pages(module, key, value, bool(sliding_window), kwargs)
@@ -62,7 +77,7 @@ def attend(
         "deterministic": bool(deterministic),
     }
     if cu_q is None:
-        return _padded(q, k, v, pattern, dropout, options), None
+        return _padded(q, k, v, pattern, dropout, options, step), None
     return _packed(q, k, v, pattern, cu_q, cu_q if cu_k is None else cu_k, dropout, options), None
 
 
@@ -72,6 +87,22 @@ def _refuse_unsupported(kwargs: dict[str, Any]) -> None:
     for name in _UNSUPPORTED:
         if kwargs.get(name) is not None:
             raise ValueError(f'flash3 does not support the attention argument {name}; use "eager" attention')
+
+
+def _step(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: object) -> Step | None:
+    """All that a layer's call depends on besides its mask and addresses, if it may repeat an earlier one.
+
+    Eager decoding is bound by the host, and the layers of one step mostly differ only in their addresses.
+    """
+    if is_compiling() or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
+        return None
+    shape, dtype = q.shape, q.dtype
+    if getattr(mask, "flash3_pattern", None) is None or shape[2] != 1 or not dtype == k.dtype == v.dtype:
+        return None
+    return (
+        shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), dtype, q.device, k.device, v.device,
+        options, torch.are_deterministic_algorithms_enabled(),
+    )  # fmt: skip
 
 
 def _read_pages(
@@ -109,14 +140,32 @@ def _both(mask: Tensor | None, other: Tensor) -> Tensor:
 
 
 def _padded(
-    q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, dropout: float, options: dict[str, Any]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Pattern,
+    dropout: float,
+    options: dict[str, Any],
+    step: Step | None = None,
 ) -> Any:
     mask, used = pattern.attn_mask, pattern.used
     if q.shape[1] == 1 and not dropout and not torch.is_grad_enabled() and _is_cache(k) and _is_cache(v):
-        return flash_attn_with_kvcache(q, k, v, cache_seqlens=used, attn_mask=mask, **options)
+        return _decode(q, k, v, pattern, step, **options)
     if used is None:
         return flash_attn_func(q, k, v, attn_mask=mask, dropout_p=dropout, **options)
     return flash_attn_varlen_func(q, k, v, None, seqused_k=used, attn_mask=mask, dropout_p=dropout, **options)
+
+
+def _decode(
+    q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, step: Step | None, sinks: Tensor | None, **given: Any
+) -> Any:
+    """`flash_attn_with_kvcache`, which also leaves the step's later layers a way to repeat it."""
+    operands = CacheOperands(q, k, v, cast(Tensor, pattern.used), sinks=sinks, attn_mask=pattern.attn_mask)
+    options = CacheOptions(Options(tiling=None, **given), num_splits=0)
+    out = attend_to_cache(operands, options, None, False)
+    if step is not None and step not in pattern.repeats:
+        pattern.repeats[step] = cache_dispatch.repeater(operands, options, out)
+    return out
 
 
 def _is_cache(x: Tensor) -> bool:

@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from flash3.cache_problem import Repeat
+
 MaskFunction = Callable[..., Tensor]
 
 
@@ -39,6 +41,11 @@ class Pattern:
             return None
         starts = ids.diff(prepend=ids[:, :1] - 1).flatten()
         return torch.nn.functional.pad(starts, (0, 1), value=1).nonzero().flatten().int()
+
+    @cached_property
+    def repeats(self) -> dict[tuple[object, ...], Repeat | None]:
+        """What the first layer of a decoding step leaves for the later ones, by their arguments."""
+        return {}
 
 
 class LazyMask(Tensor):
