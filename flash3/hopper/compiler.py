@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import os
 import platform
 import re
 import tempfile
@@ -19,12 +20,15 @@ from flash3.kernels.terms import Terms
 
 Launcher = Callable[..., None]
 
-OPTIONS = "--enable-tvm-ffi --gpu-arch sm_90a --divmod-semantics=python"
+LINE_INFO = os.environ.get("FLASH3_LINE_INFO") == "1"  # for profilers
+OPTIONS = "--enable-tvm-ffi --gpu-arch sm_90a --divmod-semantics=python" + " --generate-line-info" * LINE_INFO
 # The launcher is host code. By default it uses all that this CPU has, such as AVX-512, and crashes on others.
 HOST_CPU = "x86-64" if platform.machine() == "x86_64" else "generic"
 TOOLCHAIN = (
     f"DSL {cutlass.__version__}, {cutlass.CUDA_VERSION}, TVM-FFI {tvm_ffi.__version__}, {OPTIONS}, {HOST_CPU}"
 )
+if LINE_INFO:  # line tables hold the sources' paths
+    TOOLCHAIN += f", {inspect.getfile(Terms)}"
 OLDEST_PTXAS = (13, 3)  # older ones can miscompile a pipelined WGMMA that reads registers, as P V does
 ENTRY = "launch"
 
@@ -37,6 +41,7 @@ class Kernel(Hashable, Protocol):
 
 
 def build(kernel: Kernel) -> bytes:
+    _name(kernel)
     parameters = inspect.signature(kernel.launch).parameters.values()
     compiled = cute.compile(
         kernel.launch, *(_argument(kernel, p.annotation) for p in parameters), options=OPTIONS
@@ -78,6 +83,18 @@ def constant(values: tuple[Any, ...]) -> Any:
 def _open_runtime() -> None:
     for library in cute.runtime.find_runtime_libraries(enable_tvm_ffi=True):
         ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL)
+
+
+def _name(kernel: Any) -> None:
+    """Names the device function, as in flash3_backward_kv_bf16_d128. The DSL would spell out the repr."""
+    details = [kernel.sweep.gradients] if hasattr(kernel, "sweep") else []
+    if variant := getattr(kernel, "variant", None):
+        dims = f"d{variant.dim}" + f"_{variant.dim_v}" * (variant.dim_v != variant.dim)
+        details += [variant.cache, variant.format or variant.dtype, dims]
+    for role, function in vars(type(kernel)).items():
+        if role.startswith("flash3_"):
+            name = "_".join(filter(None, (role, *details)))
+            function.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
 
 
 def _argument(kernel: Any, kind: Any) -> Any:
