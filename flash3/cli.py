@@ -13,6 +13,8 @@ from flash3.hopper import store
 from flash3.hopper.precompile import precompile
 from flash3.profiling.accuracy import accuracy
 from flash3.profiling.bench import bench
+from flash3.profiling.profile import profile
+from flash3.profiling.tune import tune
 
 app = typer.Typer(
     help=flash3.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
@@ -35,5 +37,5 @@ def info() -> None:
     show(facts)
 
 
-for command in (demo, info, bench, accuracy, precompile):
+for command in (demo, info, bench, profile, tune, accuracy, precompile):
     app.command()(command)

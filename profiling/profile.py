@@ -1,0 +1,64 @@
+"""The `flash3 profile` command."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from typer import Argument, Option
+
+from flash3.profiling import capture, capture_report, nsight, target
+from flash3.profiling.sheet import show_sheet
+from flash3.profiling.workloads import Direction
+
+SUFFIX = ".ncu-rep"
+
+
+def profile(
+    case: Annotated[str | None, Argument(help="A case of `flash3 bench`, or your own B,S,H,D.")] = None,
+    contender: Annotated[str, Option(help="flash3, one of its forms, or a peer.")] = "flash3",
+    direction: Annotated[Direction, Option("--pass", help="Which pass to profile.")] = Direction.FORWARD,
+    output: Annotated[
+        Path | None,
+        Option(dir_okay=False, help="Where to keep the report.", show_default=f"CASE-CONTENDER-PASS{SUFFIX}"),
+    ] = None,
+    load: Annotated[
+        Path | None, Option(exists=True, dir_okay=False, help="Show a saved report or CSV; needs no GPU.")
+    ] = None,
+    compare: Annotated[
+        Path | None, Option(exists=True, dir_okay=False, help="Also show this report or CSV, and compare.")
+    ] = None,
+    csv: Annotated[Path | None, Option(dir_okay=False, help="Save the metrics, to load without ncu.")] = None,
+) -> None:
+    """Run one case under Nsight Compute, and show what limits each kernel."""
+    try:
+        if bool(case) == bool(load) or (load and output):
+            raise ValueError("give either a case to run, or --load without --output")
+        for option, path, suffix in (("--output", output, SUFFIX), ("--csv", csv, ".csv")):
+            if path and path.suffix != suffix:
+                raise ValueError(f"{option} must end in {suffix}, got {path}")
+        if case:
+            target.job(case, contender, direction)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
+    report = load or output or Path(re.sub(r"[^\w+-]", "_", f"{case}-{contender}-{direction}") + SUFFIX)
+    try:
+        other = capture.launches(nsight.export(compare)) if compare else []  # before it can be overwritten
+        for path in filter(None, (output, csv)):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        if case:
+            nsight.record([sys.executable, "-m", target.__name__, case, contender, direction], report)
+        text = nsight.export(report)
+        run = capture.launches(text)
+        if csv:
+            csv.write_text(capture.trimmed(text), encoding="utf-8")
+    except (nsight.NsightError, OSError, ValueError) as error:
+        typer.echo(str(error), err=True)
+        raise typer.Exit(1) from error
+    console = Console() if Console().is_terminal else Console(width=200)
+    show_sheet(capture_report.kernels(str(report), run), console)
+    if compare:
+        show_sheet(capture_report.kernels(str(compare), other), console)
+        show_sheet(capture_report.comparison([report.stem, compare.stem], run, other), console)
