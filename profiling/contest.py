@@ -29,7 +29,7 @@ def contest(case: Case, direction: Direction, names: Sequence[str]) -> Result:
             rewind(case)
             call = bind(attend, case, inputs, direction)
             if shared:
-                runs[name] = _audit(call, case, shared, tolerance)
+                runs[name] = audit(call, case, shared, tolerance)
             else:
                 runs[name] = _audit_dropout(
                     call, case, inputs, direction, drawn_by(attend, case, inputs, direction)
@@ -80,7 +80,7 @@ def refusal(error: Exception) -> Run:
     return Run(note=f"{type(error).__name__}: {first_line[:200]}")
 
 
-def _audit(call: Callable[[], Output], case: Case, reference: Reference, tolerance: float) -> Run:
+def audit(call: Callable[[], Output], case: Case, reference: Reference, tolerance: float) -> Run:
     """Judges the second call, because the timed ones also run on whatever state an earlier call left."""
     first = call()
     _poison(first)
@@ -100,7 +100,7 @@ def _audit_dropout(
     remark = f"drops {drawn.rate:.1%} of the weights for a dropout_p of {dropout_p:g}"
     if not drawn.within(COARSE_STEP, dropout_p):
         return Run(wrong=True, note=f"wrong: {remark}")
-    run = _audit(call, case, Reference(case, inputs, direction, drawn.factors), TOLERANCE)
+    run = audit(call, case, Reference(case, inputs, direction, drawn.factors), TOLERANCE)
     return run if run.wrong or drawn.within(FINE_STEP, dropout_p) else replace(run, note=remark)
 
 

@@ -12,7 +12,7 @@ from flash3.hopper import tiling as table
 from flash3.hopper.path import attention_variant
 from flash3.kernels.config import Tiling, Variant
 from flash3.profiling.check import TOLERANCE, Reference
-from flash3.profiling.contest import _audit, bind, refusal
+from flash3.profiling.contest import audit, bind, refusal
 from flash3.profiling.peers import ours
 from flash3.profiling.results import Run
 from flash3.profiling.timing import time_interleaved
@@ -62,7 +62,7 @@ def race(case: Case, tilings: Sequence[Tiling], default: Tiling) -> tuple[dict[s
     runs: dict[str, Run] = {}
     for name, call in calls.items():
         try:
-            runs[name] = _audit(call, case, reference, TOLERANCE)
+            runs[name] = audit(call, case, reference, TOLERANCE)
         except Exception as error:
             runs[name] = refusal(error)
 
