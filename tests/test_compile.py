@@ -58,7 +58,8 @@ def feature_kernels():
 
 
 KERNELS = [*plain_kernels(), *serving_kernels(), *feature_kernels()]
-SPILLING = {"bf16-128-128-bool-sparse-dkv"}  # a few words, which is right but a little slower
+# A few words, which is right but a little slower.
+SPILLING = {"bf16-128-128-bool-sparse-dkv", "bf16-128-128-plain-chunk-serving"}
 
 
 def name(kernel):
