@@ -18,7 +18,7 @@ PADDED = {
     "odd": (full(2, 197), full(2, 333), 4, 2),
     "more queries": (full(1, 400), full(1, 131), 3, 1),
     "one query": (full(3, 1), full(3, 700), 8, 1),
-    "tiny": (full(2, 5), full(2, 3), 2, 2),
+    "tiny": (full(8, 5), full(8, 3), 2, 2),  # with fewer sequences, plain PyTorch's error is small by luck
     "padded": (padded([290, 0, 65, 9, 30], 300), padded([310, 9, 64, 0, 3], 310), 4, 2),
 }
 PACKED = {
