@@ -12,7 +12,7 @@ from torch.nn import attention
 from torch.nn.attention import SDPBackend, varlen
 
 import flash3
-from flash3.integrations import pytorch, pytorch_ops, pytorch_selection
+from flash3.integrations import pytorch, pytorch_ops, pytorch_selection, pytorch_varlen
 from tests.test_examples import ROOT
 
 needs_a_cuda_build = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
@@ -28,6 +28,7 @@ def hopper(monkeypatch):
 def settings():
     return {
         "kernels": [torch._C._dispatch_dump(f"aten::{name}") for name in pytorch_ops.KERNELS],
+        "short cut": torch._C._dispatch_dump(pytorch_varlen.OPERATOR),
         "priorities": torch._C._get_sdp_priority_order(),
         "varlen": varlen._should_use_cudnn,
         "cache": torch.compiler.config.cache_key_tag,

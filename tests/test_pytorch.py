@@ -5,6 +5,7 @@ import re
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ import flash3
 from flash3.integrations import pytorch_ops
 from tests.cases import DEVICE, GPU, assert_same_bits, dense, int32, next_seed, packed, ragged, randn, verify
 from tests.pytorch import BOTH_PASSES, aten, counted_passes, hopper_or_stand_in, needs_the_override
+from tests.test_portable import Watcher
 
 pytestmark = [needs_the_override, pytest.mark.backward]
 
@@ -130,6 +132,29 @@ def test_varlen_attn(passes, window):
     results = train(varlen.varlen_attn, case, **lengths, max_q=130, max_k=130, scale=0.1, window_size=window)
     assert passes == BOTH_PASSES
     verify(case, results, softmax_scale=0.1, window_size=window)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("heads_first", [False, True])
+def test_varlen_attn_goes_round_aten_unless_its_queries_are_heads_first(passes, mode, heads_first):
+    case = ragged(packed([70, 1, 130]))
+    q, cu = LAYOUTS["batch inside"](case.q) if heads_first else case.q, case.lengths["cu_seqlens_q"]
+    with mode(), patch.object(pytorch_ops, "_attend", wraps=pytorch_ops._attend) as through_aten:
+        out, lse = varlen.varlen_attn(
+            q, case.k, case.v, cu, cu, 130, 130, return_aux=varlen.AuxRequest(lse=True)
+        )
+    assert (passes, through_aten.called, out.stride()) == ({"forward": 1}, heads_first, q.stride())
+    verify(case, {"out": out, "lse": lse})
+
+
+def test_varlen_attn_is_seen_by_a_dispatch_mode(passes):
+    case = ragged(packed([70, 130]))
+    cu = case.lengths["cu_seqlens_q"]
+    with Watcher() as watcher:
+        results = train(varlen.varlen_attn, case, cu_seq_q=cu, cu_seq_k=cu, max_q=130, max_k=130)
+    assert passes == BOTH_PASSES
+    assert any("_varlen_attn" in str(operator) for operator in watcher.operators)
+    verify(case, results)
 
 
 def test_the_operator_takes_used_lengths(passes):

@@ -9,6 +9,7 @@ from torch.nn import attention
 from flash3.dispatch import is_hopper
 from flash3.integrations.pytorch_ops import overridden
 from flash3.integrations.pytorch_selection import flash_first
+from flash3.integrations.pytorch_varlen import short_cut
 
 NAME = "flash3"
 
@@ -56,6 +57,7 @@ class _Installed:
             if has_hopper():
                 changes.enter_context(overridden())
                 changes.enter_context(flash_first())
+                changes.enter_context(short_cut())
             self._changes = changes.pop_all()
 
     def remove(self) -> None:

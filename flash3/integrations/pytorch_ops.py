@@ -105,7 +105,7 @@ def _attend(
     **unknown: object,
 ) -> tuple[Tensor, Tensor | None, Tensor | None] | None:
     """(out, lse, dropout's seed)."""
-    if unknown or return_debug_mask or not _suits(query, value, dropout_p):
+    if unknown or return_debug_mask or not suits(query, value, dropout_p):
         return None
     if dropout_p and (out is not None or block_table is not None):
         return None
@@ -149,7 +149,7 @@ def backward(
     grad_logsumexp: Tensor | None = None,
     **unknown: object,
 ) -> tuple[Tensor, ...] | None:
-    if unknown or grad_out is None or not _suits(query, value, dropout_p):
+    if unknown or grad_out is None or not suits(query, value, dropout_p):
         return None
     if dropout_p and rng_state.untyped_storage() in _their_states:
         return None
@@ -169,7 +169,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _suits(query: Tensor, value: Tensor, dropout_p: float) -> bool:
+def suits(query: Tensor, value: Tensor, dropout_p: float) -> bool:
     """Whether the Hopper path takes a call, from what both passes are told."""
     return (
         query.dtype in (torch.bfloat16, torch.float16)
