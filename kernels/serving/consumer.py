@@ -99,9 +99,9 @@ class Cached(Pipelined):
         rows = cutlass.min(work.rows - share.position, packing.positions) * packing.heads
         capacity = SLABS_PER_CONSUMER * self.tiling.warpgroups * cute.arch.grid_dim()[0]
         first = work.slab + rank * work.count * slabs
-        sizes = slabs * SLAB, rows, work.count, columns
-        biased = self.variant.features.bias
-        partials = Partials.at(self.at.workspace, self.counters, capacity, first, *sizes, biased)
+        partials = Partials.at(
+            self.at.workspace, self.counters, capacity, first, slabs * SLAB, rows, work.count, columns
+        )
         partials.store(work.index, self.pv.result, lses, [self._excess(half, lses[half]) for half in HALVES])
         if partials.arrive(self.index):
             partials.merge(partial(self._write_merged, work.target(share)))

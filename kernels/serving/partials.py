@@ -33,7 +33,6 @@ class Partials:
     rows: Int32
     splits: Int32
     columns: Constexpr[int]
-    biased: Constexpr[bool]  # with no bias, every excess is 1
 
     @staticmethod
     def at(
@@ -45,7 +44,6 @@ class Partials:
         rows: Int32,
         splits: Int32,
         columns: int,
-        biased: bool,
     ) -> "Partials":
         """The workspace has the LSEs and excesses of `capacity` slabs, and then their values."""
         values = workspace + Int64(2 * capacity + slab * columns) * (4 * SLAB)
@@ -57,7 +55,6 @@ class Partials:
             rows,
             splits,
             columns,
-            biased,
         )
 
     def store(self, split: Int32, o: Accumulator, lses: cute.Tensor, excesses: list[Float32]) -> None:
@@ -104,15 +101,16 @@ class Partials:
     def _load(self, split: Int32, row: Int32, columns: list[Int32]) -> Part:
         """The row is unsigned, so that an address takes one instruction."""
         row, wanted = Uint32(split * self.height + row), split < self.splits
-        nothing = [Float32(-math.inf), *[Float32(0.0)] * self.biased]
-        weight = _read(self.lses + Int64(row) * 8, nothing, wanted)
+        lse, excess = _read(self.lses + Int64(row) * 8, [Float32(-math.inf), Float32(0.0)], wanted)
         first = self.values + 4 * Int64(columns[0]) + Int64(row) * (4 * self.columns)
         addresses = (first + 4 * i * (self.columns // len(columns)) for i in range(len(columns)))
-        return Part([x for address in addresses for x in _read(address, [Float32(0.0)] * 4, wanted)], *weight)
+        return Part(
+            [x for address in addresses for x in _read(address, [Float32(0.0)] * 4, wanted)], lse, excess
+        )
 
 
 def _read(address: Int64, defaults: list[Float32], wanted: Boolean) -> list[Float32]:
     """From L2, as another SM wrote it."""
     count = len(defaults)
-    code = f"@${count + 1} ld.global.cg{f'.v{count}' * (count > 1)}.f32 {vector(0, count)}, [${count}];"
+    code = f"@${count + 1} ld.global.cg.v{count}.f32 {vector(0, count)}, [${count}];"
     return ptx(code, address, wanted, updates=defaults)
