@@ -106,7 +106,7 @@ def _compare(name: str) -> Comparison:
         large, small = calls(LARGE), calls(SMALL)
         results = [interface.output(through()) for through, _ in (large, small)]
         expected = [direct() for _, direct in (large, small)]
-        us = time_interleaved({"through": large[0], "direct": large[1]}, samples=25)
+        us = time_interleaved({"through": large[0], "direct": large[1]})
         through_us, direct_us = map(host_us, small)
     run = judged(us["through"], results, expected, TOLERANCE)
     return Comparison(INTERFACES, name, run, us["direct"], through_us, direct_us)
