@@ -13,6 +13,7 @@ STEP = 16  # depth of a WGMMA, in 16-bit values
 SHARED_BYTES = 227 * 1024  # the most that a CTA can have, on every Hopper card
 QUEUE_BYTES = 448
 SPARSE_BYTES = 128  # for longer work items
+VERDICT_BYTES = 192  # for a queue of single words
 SERVING_BYTES = 448  # for longer work items, a queue of verdicts, and a sum over the CTA
 BARRIER_BYTES = 16  # of one stage of a ring
 SCALE_BYTES = 16  # the two scales of a block of 8-bit keys, padded to the least that TMA copies
@@ -259,6 +260,9 @@ class Sweep:
     def widths(self) -> tuple[int, ...]:
         return _widths(self.block, self.narrow)
 
+    def finds_residues(self, variant: Variant) -> bool:
+        return variant.features.bias and not self.owns_keys
+
     def dq_rows(self, variant: Variant) -> int:
         """The two warpgroups split a block's dQ by panel, or by query if it has only one."""
         return self.block if variant.dim > PANEL else self.block // 2
@@ -272,4 +276,5 @@ class Sweep:
         total += self.stage_output * (self.needs_ds * score + self.needs_p * value)
         total += self.shares_dq * DS_BUFFERS * tile_bytes(self.block, rows)
         total += (self.stages + self.owned_stages) * BARRIER_BYTES
+        total += VERDICT_BYTES * self.finds_residues(variant)
         return total + QUEUE_BYTES + SPARSE_BYTES * variant.features.sparse

@@ -92,6 +92,40 @@ def test_a_row_of_nothing_but_the_minimum_has_equal_weights(grad, dtype, dim, ca
     check(case, grad, attn_mask=mask.requires_grad_(), causal=causal)
 
 
+@pytest.mark.backward
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("exponent", [14, 19, 21, 23, 25, 29])
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_a_huge_bias_on_whole_rows_changes_nothing_but_their_lse(sign, exponent, causal, dim):
+    """The scores are multiples of float32's spacing at the bias, so that only the LSE is rounded."""
+    case = dense(2, 300, 333, heads=4, heads_kv=2, dim=dim)
+    case = replace(case, q=(case.q / 4).round(), k=(case.k / 4).round())
+    options = {"causal": causal, "softmax_scale": max(2.0 ** (exponent - 23), 0.25)}
+    plain = torch.zeros_like(bias(case, dtype=torch.float32))
+    shifted = plain.masked_fill(boolean(case, "bhq1", 0.01), sign * 1.5 * 2**exponent)
+    expected, found = (run(case, True, attn_mask=x.requires_grad_(), **options) for x in (plain, shifted))
+    rows = shifted[..., 0].mT != 0
+    for name in ("dq", "dk", "dv"):
+        error, size = (found[name] - expected[name]).float().norm(), expected[name].float().norm()
+        assert error <= 0.003 * size, name
+    for name, pick in (("dq", lambda x: x[rows]), ("dbias", lambda x: x.transpose(1, 2)[rows])):
+        error, size = pick(found[name] - expected[name]).float().norm(), pick(expected[name]).float().norm()
+        assert error <= 0.01 * size, name
+
+
+@pytest.mark.backward
+def test_a_huge_lse_over_more_keys_than_the_call_has_is_taken_as_it_is():
+    """As in a step of ring attention."""
+    case = dense(1, 70, 256)
+    mask = torch.full_like(bias(case, dtype=torch.float32), -20000)
+    out, lse = flash3.forward(*case.qkv, attn_mask=mask)
+    whole = flash3.backward(case.dout, *case.qkv, out, lse, attn_mask=mask)[2][:, :128]
+    k, v = case.k[:, :128], case.v[:, :128]
+    part = flash3.backward(case.dout, case.q, k, v, out, lse, attn_mask=mask[..., :128])[2]
+    assert (part - whole).float().norm() <= 0.01 * whole.float().norm()
+
+
 def test_what_lies_past_the_used_rows_and_keys_does_not_count(grad):
     case = build("padded")
     mask = torch.full_like(bias(case), math.nan)

@@ -73,7 +73,7 @@ class BackwardPass:
         lse, dlse = lse.contiguous(), dlse if dlse is None else dlse.contiguous()
         # With these features, a tile of keys may walk rows that the sweep for dq has skipped.
         like = torch.zeros_like if self.features.alignment(CELL) > 1 else torch.empty_like
-        delta, residue = like(lse), like(lse) if self.features.bias else None
+        delta, residue = like(lse), torch.zeros_like(lse) if self.features.bias else None
         workspace = lse.new_empty(self.workspace_size)
         dbias = self._bias_gradient(terms, lengths, dout, v, out, dlse)
         buffers = (dbias.buffer, dbias.unit) if dbias else ()

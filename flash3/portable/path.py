@@ -107,18 +107,20 @@ class PortablePath:
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Scaled q, dout, the LSE and delta.
 
-        Under a huge negative bias the LSE has no bits left for the log of the row's sum, so the recomputed
-        weights add up to more than one. Gradients are linear in dout and delta, which take the correction.
+        Under a huge bias the LSE has few bits left for the log of the row's sum, so the recomputed weights do
+        not add up to one. Gradients are linear in dout and delta, which take the correction. A sum that
+        rounding cannot explain stays: the rest of the weight lies with a sink, or with another call's keys.
         """
         q, dout, lse, delta = (self._load(x, rows) for x in inputs)
         q *= self.problem.scale
         if self.problem.mask_dtype in (None, torch.bool):
             return q, dout, lse, delta
-        coarse = lse.isfinite() & (lse * torch.finfo(self.dtype).eps < -COARSE_LSE)
+        spacing = lse.abs() * torch.finfo(self.dtype).eps
+        coarse = lse.isfinite() & (spacing > COARSE_LSE)
         if lse.device.type == "cpu" and not coarse.any():
             return q, dout, lse, delta
         total = total_weight(q, lse, (block for _, block in self._blocks(keys, rows, self.side)))
-        excess = total.clamp_(min=1).where(coarse, 1)
+        excess = total.where(coarse & (total.log().abs() <= spacing), 1)
         return q, dout / excess, lse, delta / excess
 
     def _keys(self, k: Tensor, v: Tensor, lengths: Lengths, terms: Terms | None) -> Keys:

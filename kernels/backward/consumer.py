@@ -12,12 +12,11 @@ import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, cute
 
 from flash3.kernels.backward.layout import Side
-from flash3.kernels.backward.residue import find_residues
 from flash3.kernels.backward.statistics import DELTA, LSE, OFFSET, Statistics
 from flash3.kernels.backward.walk import Walk
 from flash3.kernels.backward.workspace import SharedDq
 from flash3.kernels.config import ROWS, Sweep, Variant
-from flash3.kernels.hopper.dsl import jit, select
+from flash3.kernels.hopper.dsl import jit, registers, select
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, Packed
 from flash3.kernels.hopper.gemm import Gemm
 from flash3.kernels.hopper.ring import Queue, Turns
@@ -57,6 +56,7 @@ class Consumer:
     walk: Walk
     rows: OwnRows
     queue: Queue
+    verdicts: Queue | None
     owned: Side
     walked: Side
     turns: Turns
@@ -159,9 +159,9 @@ class Consumer:
         if self.sweep.owns_keys:
             self.owned.ring.wait()
         else:
-            residues = partial(find_residues, self.scoring, self.walk.sparse, self.rows, work, share)
-            box, dout = work.source(share, work.head), partial(self._read_dout, share)
-            self.statistics.compute(box, dout, residues if self.variant.features.bias else None)
+            self.statistics.compute(work.source(share, work.head), partial(self._read_dout, share))
+        if self.verdicts:
+            self._find_residues(work, share)
         if self.held:
             for held, tile in zip(self.held, self._owned_tiles(share), strict=False):
                 held.assign(tile.read())
@@ -178,6 +178,30 @@ class Consumer:
             self.turns.give(in_turns)
             self.owned.ring.release()
             self.dq.add(dq.result)
+
+    @jit
+    def _find_residues(self, work: Work, share: Share) -> None:
+        if self.verdicts.take().coarse != 0:
+            weights = registers(2, Float32, 0)
+            self.walk.run(work, share.rank, partial(self._weigh, work, share, weights))
+            self.statistics.correct(work.source(share, work.head), weights)
+
+    @jit
+    def _weigh(self, work: Work, share: Share, weights: cute.Tensor, stop: Stop, last: Boolean) -> None:
+        """Adds a block's P to this thread's share of its rows' weights."""
+        self.walked.ring.wait()
+        if share.end > share.begin:
+            step = Step(work, share, Boolean(False), stop, Int32(0), last)
+            s = Gemm(Accumulator.allocate(self.sweep.block), self.variant.dtype, self.variant.dim)
+            s.issue(self._owned_tiles(share)[0], self.walked.score.T)
+            s.wait()
+            site = self.scoring.site(work, share, self.rows, stop.head)
+            self.scoring.apply(s.result, site, stop.column)
+            offsets = self._statistic(OFFSET, step, self.sweep.block)
+            self._probabilities(s.result, step, site, self.statistics.any_huge(), offsets)
+            for half in cutlass.range_constexpr(2):
+                weights[half] = sum(s.result.row(half), weights[half])
+        self.walked.ring.release()
 
     @jit
     def _visit(self, work: Work, share: Share, in_turns: Boolean, stop: Stop, last: Boolean) -> None:

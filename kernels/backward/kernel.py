@@ -133,6 +133,7 @@ class Backward:
             walk=walk,
             rows=rows,
             queue=buffers.queue,
+            verdicts=buffers.verdicts,
             owned=buffers.owned,
             walked=buffers.walked,
             turns=Turns(index, sweep.warpgroups if sweep.pingpong else 1),

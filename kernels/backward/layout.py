@@ -92,8 +92,16 @@ class Side:
 
 
 @dataclass(frozen=True)
+class Coarseness:
+    """Whether a tile of queries has an LSE that needs a residue."""
+
+    coarse: Int32
+
+
+@dataclass(frozen=True)
 class Buffers:
     queue: Queue
+    verdicts: Queue | None  # a Coarseness for each work item that has keys
     owned: Side
     walked: Side
     statistics: Int32 | None  # of the queries in each walked stage
@@ -122,6 +130,7 @@ class Buffers:
         statistics = arena.take(sweep.stages * statistics_bytes(sweep.block)) if sweep.owns_keys else None
         return Buffers(
             Queue.create(arena, record_of(variant.features), readers=4 * count + 1 + sweep.owns_keys),
+            Queue.create(arena, Coarseness, readers=4 * count) if sweep.finds_residues(variant) else None,
             Side(Ring.create(arena, sweep.owned_stages, readers=4 * count), owned, owned_value),
             Side(
                 Ring.create(arena, sweep.stages, 4 * count, writers=1 + sweep.owns_keys),

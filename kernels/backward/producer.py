@@ -8,6 +8,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32
 
 from flash3.kernels.backward.layout import Buffers
+from flash3.kernels.backward.residue import Inspector
 from flash3.kernels.backward.statistics import ColumnStatistics
 from flash3.kernels.backward.walk import Walk
 from flash3.kernels.config import ROWS, Sweep
@@ -30,6 +31,10 @@ class Producer:
     def lead(self, dispatcher: Constexpr[Dispatcher]) -> None:
         work = self._announce(dispatcher)
         while work.sequence >= 0:
+            if cutlass.const_expr(self.buffers.verdicts is not None):
+                if work.end > work.begin:
+                    if Inspector(self.walk.call, self.buffers.verdicts).inspect(work, self.sweep.warpgroups):
+                        self.walk.run(work, Int32(0), partial(self._load_block, work))
             self.walk.run(work, Int32(0), partial(self._load_block, work))
             work = self._announce(dispatcher)
 

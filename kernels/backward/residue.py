@@ -1,44 +1,57 @@
-"""Rows whose every bias is huge, as when the least float stands for a mask.
+"""Rows whose every bias is huge, as when -1e9 or the least float stands for a mask.
 
-Rounding makes their scores equal, and takes log(keys) from their LSE, so P recomputed from it would be 1 for
-each key. The products have no say in such scores, so the keys are counted here with no GEMM.
+Such a row's float32 LSE is too coarse for the weights that are recomputed from it to sum to 1. So the sweep
+for dQ walks a tile that has one twice. The first walk only sums the weights, and the logarithm of that sum
+is the row's residue, which every sweep then subtracts too.
 """
 
 import math
 import operator
+from dataclasses import dataclass
 
-import cutlass
-from cutlass import Boolean, Float32, cute
+from cutlass import Boolean, Float32, Int32, cute
 
-from flash3.kernels.hopper.dsl import jit, registers, select
-from flash3.kernels.hopper.fragment import HALVES, Accumulator, across_quad
-from flash3.kernels.score import Scoring, hide_masked
-from flash3.kernels.sequence import OwnRows
-from flash3.kernels.sparse import Sparse, Stop
-from flash3.kernels.work import Share, Work
+from flash3.kernels.backward.layout import Call, Coarseness
+from flash3.kernels.config import ROWS
+from flash3.kernels.hopper.dsl import divide, select
+from flash3.kernels.hopper.fragment import across_quad, fold
+from flash3.kernels.hopper.ring import Queue
+from flash3.kernels.hopper.tma import Box
+from flash3.kernels.schedule import WARP
+from flash3.kernels.sequence import RowValues
+from flash3.kernels.softmax import FUSED_LIMIT, LOG2E
+from flash3.kernels.work import Work
 
-ABSORBING = 2.0**24  # an LSE from which a float32 cannot tell one key from two
-WIDTH = 16
-
-
-@jit
-def find_residues(
-    scoring: Scoring, sparse: Sparse | None, rows: OwnRows, work: Work, share: Share, lses: list[Float32]
-) -> list[Float32]:
-    absorbed = [(cute.math.abs(lse) >= ABSORBING) & (cute.math.abs(lse) < math.inf) for lse in lses]
-    counts = registers(2, Float32, 0)
-    if cute.arch.vote_any_sync(absorbed[0] | absorbed[1]):
-        site = scoring.site(work, share, rows, work.head)
-        for column in cutlass.range(share.begin & -WIDTH, share.end, WIDTH, unroll=1):
-            s = Accumulator.allocate(WIDTH, 0.0)
-            scoring.apply(s, site, column)
-            hide_masked(s, scoring, sparse, site, Stop(column, work.head, Boolean(True)), -math.inf)
-            share.band.apply(s, rows.positions, column)
-            _count(s, lses, counts)
-    totals = [cute.arch.fmax(across_quad(counts[half], operator.add), 1.0) for half in HALVES]
-    return [select(absorbed[half], cute.math.log2(totals[half], fastmath=True), 0.0) for half in HALVES]
+SPACING = 2.0**-23  # of float32 values, relative to their size
 
 
-def _count(s: Accumulator, lses: list[Float32], counts: cute.Tensor) -> None:
-    for half in HALVES:
-        counts[half] += sum((select(score == lses[half], 1.0, 0.0) for score in s.row(half)), Float32(0.0))
+def is_huge(lse: Float32) -> Boolean:
+    return (cute.math.abs(lse) > FUSED_LIMIT / LOG2E) & (cute.math.abs(lse) < math.inf)
+
+
+def residue_of(share: Float32, lse: Float32) -> Float32:
+    """From this thread's share of a row's weights. A sum that rounding cannot explain is left as it is:
+    the rest of the weight then lies with a sink, or with keys that another call has."""
+    residue = cute.math.log2(across_quad(share, operator.add), fastmath=True)
+    explained = cute.math.abs(residue) <= cute.math.abs(lse) * (SPACING * LOG2E)
+    return select(is_huge(lse) & explained, residue, 0.0)
+
+
+@dataclass(frozen=True)
+class Inspector:
+    """The leading warp looks at each tile's LSEs, and tells the consumers how often it will walk the tile."""
+
+    call: Call
+    verdicts: Queue
+
+    def inspect(self, work: Work, warpgroups: int) -> Boolean:
+        partition, lses = self.call.partition, RowValues(self.call.at.lse, self.call.geometry.lse)
+        found = []
+        for first in range(0, warpgroups * ROWS, WARP):
+            position, head = divide(first + cute.arch.lane_idx(), partition.packing.heads)
+            inside = (position < partition.order.tile_rows) & (work.position + position < work.used)
+            row = Box(work.sequence, work.start + work.position + position, work.head + head, Int32(0))
+            found.append(is_huge(lses.read(row, inside)))
+        coarse = cute.arch.vote_any_sync(fold(found, operator.or_))
+        self.verdicts.put(Coarseness(Int32(coarse)))
+        return coarse

@@ -15,17 +15,16 @@ import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, cute
 
 from flash3.kernels.backward.layout import Call
+from flash3.kernels.backward.residue import is_huge, residue_of
 from flash3.kernels.config import statistics_bytes
 from flash3.kernels.hopper.dsl import ptx, registers, select
 from flash3.kernels.hopper.fragment import HALVES, across_quad, fold, own_column, unpack
 from flash3.kernels.hopper.ring import Ring
 from flash3.kernels.hopper.tma import Box
 from flash3.kernels.sequence import OwnRows, RowValues
-from flash3.kernels.softmax import FUSED_LIMIT, LOG2E
+from flash3.kernels.softmax import LOG2E
 
 LSE, OFFSET, DELTA = FIELDS = range(3)
-
-Residues = Callable[[list[Float32]], list[Float32]]  # of this thread's two rows, from their LSEs
 
 
 class Query(NamedTuple):
@@ -42,10 +41,7 @@ def _fields(queries: list[Query]) -> tuple[list[list[Float32]], Int32]:
     absent or sees no key gets P = dS = 0.
     """
     live = [query.present & (query.lse != -math.inf) for query in queries]
-    past = (
-        alive & (cute.math.abs(x.lse) > FUSED_LIMIT / LOG2E) for alive, x in zip(live, queries, strict=True)
-    )
-    huge = cute.arch.vote_any_sync(fold(list(past), operator.or_))
+    huge = cute.arch.vote_any_sync(fold([x.present & is_huge(x.lse) for x in queries], operator.or_))
     fields = []
     for alive, (lse, delta, residue, _) in zip(live, queries, strict=True):
         lse = select(alive, lse, math.inf)
@@ -70,9 +66,7 @@ class RowStatistics:
             call, rows, registers(2 * len(FIELDS), Float32, 0), registers(1, Int32, 0), dtype, dim_v
         )
 
-    def compute(
-        self, box: Box, read_dout: Callable[[], list[list[Int32]]], find_residues: Residues | None = None
-    ) -> None:
+    def compute(self, box: Box, read_dout: Callable[[], list[list[Int32]]]) -> None:
         """`read_dout` gives this thread's two rows, as OwnRows.read would."""
         geometry, at = self.call.geometry, self.call.at
         lse, dlse, deltas = (RowValues(address, geometry.lse) for address in (at.lse, at.dlse, at.delta))
@@ -87,14 +81,17 @@ class RowStatistics:
             delta = across_quad(sum(products, Float32(0.0)), operator.add) - loaded[half][1]
             deltas.write(row, delta, inside)
             queries.append(Query(loaded[half][0], delta, Float32(0.0), inside))
-        for half, residue in enumerate(
-            find_residues([query.lse for query in queries]) if find_residues else ()
-        ):
-            RowValues(at.residue, geometry.lse).write(rows[half][0], residue, rows[half][1])
-            queries[half] = queries[half]._replace(residue=residue)
         fields, self.huge[0] = _fields(queries)
         for half, field in product(HALVES, FIELDS):
             self.fields[2 * field + half] = fields[half][field]
+
+    def correct(self, box: Box, weights: cute.Tensor) -> None:
+        """Takes this thread's share of each row's recomputed weights. Residues in memory start as zeros."""
+        residues = RowValues(self.call.at.residue, self.call.geometry.lse)
+        for half in HALVES:
+            residue = residue_of(weights[half], self.fields[2 * LSE + half])
+            residues.write(self.rows.at(box, half), residue, self.rows.inside(box, half))
+            self.fields[2 * OFFSET + half] += residue
 
     def any_huge(self) -> Boolean:
         return self.huge[0] != 0
