@@ -6,9 +6,8 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from flash3.profiling.capture import COUNTERS
-
-SECTIONS = ("LaunchStats", "WarpStateStats", "SourceCounters")
+SUFFIX = ".ncu-rep"
+SOURCE_SECTIONS = ("LaunchStats", "WarpStateStats", "SourceCounters")
 NO_PERMISSION = (
     "The driver does not let this user read the GPU's performance counters (ERR_NVGPUCTRPERM). Run as root, "
     "in a container with --cap-add SYS_ADMIN, or have an administrator load the nvidia module with "
@@ -29,15 +28,20 @@ def executable() -> str:
     )
 
 
-def record(command: Sequence[str], report: Path) -> None:
-    """Profiles the kernels that the command launches between cudaProfilerStart and cudaProfilerStop."""
+def record(command: Sequence[str], report: Path, metrics: Sequence[str], source: bool = False) -> None:
+    """Profiles the kernels that the command launches between cudaProfilerStart and cudaProfilerStop.
+
+    `source` adds the sections that trace stalls to lines of Python, for which ncu replays each kernel.
+    """
     draft = report.with_stem(f"{report.stem}-draft")  # so that an older report cannot pass for this one
-    options = ["--profile-from-start", "off", "--clock-control", "none", "--import-source", "yes"]
-    options += [word for section in SECTIONS for word in ("--section", section)]
-    options += ["--metrics", ",".join(COUNTERS), "--force-overwrite", "--export", str(draft)]
+    options = ["--profile-from-start", "off", "--clock-control", "none"]
+    if source:
+        options += ["--import-source", "yes"]
+        options += [word for section in SOURCE_SECTIONS for word in ("--section", section)]
+    options += ["--metrics", ",".join(metrics), "--force-overwrite", "--export", str(draft)]
     draft.unlink(missing_ok=True)
     try:
-        output = _ncu([*options, *command], {"FLASH3_LINE_INFO": "1"})
+        output = _ncu([*options, *command], {"FLASH3_LINE_INFO": "1"} if source else {})
         if not draft.exists():
             raise NsightError(f"ncu wrote no report:\n{output}")
         draft.replace(report)

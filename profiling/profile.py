@@ -6,14 +6,12 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 from typer import Argument, Option
 
 from flash3.profiling import capture, capture_report, nsight, target
-from flash3.profiling.sheet import show_sheet
+from flash3.profiling.nsight import SUFFIX
+from flash3.profiling.sheet import show_sheet, wide_console
 from flash3.profiling.workloads import Direction
-
-SUFFIX = ".ncu-rep"
 
 
 def profile(
@@ -49,7 +47,8 @@ def profile(
         for path in filter(None, (output, csv)):
             path.parent.mkdir(parents=True, exist_ok=True)
         if case:
-            nsight.record([sys.executable, "-m", target.__name__, case, contender, direction], report)
+            command = [sys.executable, "-m", target.__name__, case, contender, direction]
+            nsight.record(command, report, capture.COUNTERS, source=True)
         text = nsight.export(report)
         run = capture.launches(text)
         if csv:
@@ -57,7 +56,7 @@ def profile(
     except (nsight.NsightError, OSError, ValueError) as error:
         typer.echo(str(error), err=True)
         raise typer.Exit(1) from error
-    console = Console() if Console().is_terminal else Console(width=200)
+    console = wide_console()
     show_sheet(capture_report.kernels(str(report), run), console)
     if compare:
         show_sheet(capture_report.kernels(str(compare), other), console)

@@ -19,6 +19,11 @@ class Sheet(NamedTuple):
     notes: Sequence[str] = ()
 
 
+def wide_console() -> Console:
+    """The terminal, or for a file or pipe a width at which no table folds."""
+    return Console() if Console().is_terminal else Console(width=200)
+
+
 def show_sheet(sheet: Sheet, console: Console) -> None:
     numbers = (Column(name, justify="right", overflow="fold") for name in sheet.header[1:])
     label = Column(sheet.header[0], overflow="fold")

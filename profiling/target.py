@@ -1,7 +1,8 @@
 """The program that `flash3 profile` runs under ncu: `python -m flash3.profiling.target CASE FORM PASS`."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -39,6 +40,18 @@ def prepare(chosen: Job, contender: str) -> Callable[[], object]:
     return lambda: attend(cached.q, *cached.caches[0])
 
 
+@contextmanager
+def profiled() -> Iterator[None]:
+    """ncu sees the kernels that are launched in here, and no others."""
+    torch.cuda.synchronize()
+    torch.cuda.profiler.start()
+    try:
+        yield
+    finally:
+        torch.cuda.synchronize()
+        torch.cuda.profiler.stop()
+
+
 def main(text: str, contender: str, direction: str) -> None:
     if not torch.cuda.is_available():
         sys.exit("flash3 profile needs a CUDA GPU, and PyTorch finds none.")
@@ -47,11 +60,8 @@ def main(text: str, contender: str, direction: str) -> None:
         call()  # may compile
     except UnsupportedError as error:
         sys.exit(f"{contender} cannot run {text}: {error}")
-    torch.cuda.synchronize()
-    torch.cuda.profiler.start()
-    call()
-    torch.cuda.synchronize()
-    torch.cuda.profiler.stop()
+    with profiled():
+        call()
 
 
 if __name__ == "__main__":
