@@ -14,6 +14,7 @@ from flash3.hopper.precompile import precompile
 from flash3.profiling.accuracy import accuracy
 from flash3.profiling.bench import bench
 from flash3.profiling.profile import profile
+from flash3.profiling.traffic.command import io
 from flash3.profiling.tune import tune
 
 app = typer.Typer(
@@ -37,5 +38,5 @@ def info() -> None:
     show(facts)
 
 
-for command in (demo, info, bench, profile, tune, accuracy, precompile):
+for command in (demo, info, bench, profile, io, tune, accuracy, precompile):
     app.command()(command)

@@ -141,6 +141,11 @@ def is_hopper(device: torch.device) -> bool:
     )
 
 
+def has_hopper() -> bool:
+    """Whether there is a current GPU, and it is a Hopper."""
+    return torch.cuda.is_available() and is_hopper(torch.device("cuda", torch.cuda.current_device()))
+
+
 def reason(problem: Problem) -> str:
     """Names the path that a problem takes, and why."""
     if suits_kernels(problem):

@@ -10,6 +10,10 @@ from dataclasses import dataclass
 NAME = "Kernel Name"
 TIME = "gpu__time_duration.sum"
 READ, WRITTEN = "dram__bytes_read.sum", "dram__bytes_write.sum"
+# Bytes between L2 and the SMs. Reads are counted at the SMs, because L2 sees some of them merged and some
+# once in each of its halves. Writes are counted at L2, because the SMs' count of them takes a second pass.
+L2_READ, L2_SECTORS_WRITTEN = "l1tex__m_xbar2l1tex_read_bytes.sum", "lts__t_sectors_srcunit_tex_op_write.sum"
+SECTOR_BYTES = 32
 L2_HITS = "lts__t_sector_hit_rate.pct"
 TENSOR, DRAM = "tensor pipe", "DRAM"
 BUSY = {
@@ -47,6 +51,10 @@ class Launch:
     @property
     def dram_bytes(self) -> float:
         return self.metrics[READ] + self.metrics[WRITTEN]
+
+    @property
+    def l2_bytes(self) -> float:
+        return self.metrics[L2_READ] + SECTOR_BYTES * self.metrics[L2_SECTORS_WRITTEN]
 
     @property
     def busy(self) -> dict[str, float]:

@@ -86,12 +86,12 @@ def in_e4m3(case: Case, inputs: Inputs, build: Callable[[Case, Inputs], Attend])
     return lambda q, k, v: attend(*operands)
 
 
-def standard(case: Case, inputs: Inputs) -> Attend:
+def standard(case: Case, inputs: Inputs, capped: bool = True) -> Attend:
     """Two matmuls around a softmax, with the scores in memory."""
     _terms(inputs)
     refuse(case.ragged, "no ragged batches")
     score_bytes = len(case.lengths) * case.heads * case.longest**2 * case.dtype.itemsize
-    refuse(score_bytes > MAX_SCORE_BYTES, f"scores would take over {MAX_SCORE_BYTES >> 30} GiB")
+    refuse(capped and score_bytes > MAX_SCORE_BYTES, f"scores would take over {MAX_SCORE_BYTES >> 30} GiB")
     positions = torch.arange(case.longest, device=inputs.q.device)
     hidden = ~case.sees(positions[:, None], positions) if case.masked else None
 
