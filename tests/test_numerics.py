@@ -20,6 +20,18 @@ def test_hugely_negative_scores_are_not_taken_for_masked(value):
     torch.testing.assert_close(run(case, False)["out"].float(), mean, rtol=2**-7, atol=2**-9)
 
 
+@pytest.mark.backward
+@pytest.mark.parametrize(("q", "k", "keys", "dim"), [(133120, 133120, 1, 64), (32, -32, 64, 128)])
+def test_gradients_under_a_huge_lse(q, k, keys, dim):
+    """The scores are equal, so each key gets an equal share of dout."""
+    case = dense(1, 1, keys, dim=dim)
+    case.q.fill_(q)
+    case.k.fill_(k)
+    results = run(case, True)
+    assert all(x.isfinite().all() for x in results.values())
+    torch.testing.assert_close(results["dv"], (case.dout / keys).expand_as(case.v), rtol=0.02, atol=0)
+
+
 @pytest.mark.parametrize("rows", [192, 77])
 def test_an_lse_far_below_zero(grad, rows):
     """A key past the end, if scored as 0, would have a weight of exp(128) here."""
