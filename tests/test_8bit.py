@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flash3 import Recipe
-from tests.cases import DEVICE, assert_same_bits, dense, full, packed, padded, ragged, run
+from tests.cases import DEVICE, GPU, assert_same_bits, dense, full, packed, padded, ragged, run
 from tests.eight_bit import JUDGES, MODES, PRECISIONS, check, prepare
 from tests.test_properties import heads, layout_pairs, masks
 
@@ -190,6 +190,40 @@ def test_a_sequence_is_untouched_by_its_neighbours(mode, layout, value, grad):
         return {name: own_rows(x.mT[..., None] if name == "lse" else x) for name, x in results.items()}
 
     assert_same_bits(own_results(case.map(spoil)), own_results(case))
+
+
+@MODES
+@pytest.mark.parametrize(("rows_q", "rows_k"), [(9, 9), (1001, 503)])
+def test_an_earlier_call_leaves_nothing_behind(mode, rows_q, rows_k):
+    case, selection, _ = prepare(dense(1, rows_q, rows_k, dim=128), mode)
+    expected = run(case, False, **selection)
+    broken = dense(40 if GPU else 1, 512, heads=4, dim=128).map(lambda x: x.fill_(torch.nan))
+    broken, its_selection, _ = prepare(broken, mode)
+    run(broken, False, **its_selection)  # on a GPU, through every SM's shared memory
+    assert_same_bits(run(case, False, **selection), expected)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("mode", ["int8", "e4m3"])
+@pytest.mark.parametrize("axis", [0, 2], ids=["sequences", "heads"])
+def test_more_sequences_or_heads_than_a_grid_axis(mode, axis):
+    """All are copies of one, so all must give its bits."""
+    one, selection, _ = prepare(dense(1, 2, heads=1), mode, descales={})
+    count = 65540 if GPU else 70
+    many = one.map(lambda x: x.view(torch.uint8).repeat_interleave(count, axis).view(x.dtype))
+    out = run(many, False, **selection)["out"]
+    assert torch.equal(out, run(one, False, **selection)["out"].expand_as(out))
+
+
+@pytest.mark.large
+@MODES
+def test_offsets_past_32_bits(mode):
+    """On a CPU, memory that is never touched is never committed."""
+    case, selection, _ = prepare(dense(3, 16, heads=1, dim=128), mode)
+    storage = torch.empty(2**32 + 2**15, dtype=torch.uint8, device=DEVICE).view(case.q.dtype)
+    strides = 2**31 // case.q.itemsize, 128, 128, 1
+    q, k, v = (storage.as_strided(x.shape, strides, 4096 * i).copy_(x) for i, x in enumerate(case.qkv))
+    assert_same_bits(run(replace(case, q=q, k=k, v=v), False, **selection), run(case, False, **selection))
 
 
 @PRECISIONS

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import flash3
-from tests.cases import DEVICE, GPU, int32, randn
+from tests.cases import DEVICE, GPU, HOPPER, int32, randn
 from tests.serving import MIXED, Call, Request, assert_same_bits, bits, build, check, decodes, run, verify
 
 PAGES = pytest.mark.parametrize("page", [None, 1, 5, 16, 48, 256])
@@ -144,6 +144,24 @@ def test_queries_and_out_with_any_strides(requests, view):
     results = run(call.with_(q=strided(call["q"]), out=out))
     assert results[0] is out
     assert_same_bits(results, expected)
+
+
+@pytest.mark.parametrize("name", ["k", "v"])
+def test_a_misaligned_cache_is_not_taken_for_an_aligned_one_of_its_shape(name):
+    arguments = {"q": randn(1, 1, 2, 64), "k_cache": randn(1, 64, 2, 64), "v_cache": randn(1, 64, 2, 64)}
+    expected, cache = flash3.flash_attn_with_kvcache(**arguments), arguments[f"{name}_cache"]
+    arguments[f"{name}_cache"] = cache.new_empty(cache.numel() + 1)[1:].view_as(cache).copy_(cache)
+    if HOPPER:
+        with pytest.raises(ValueError, match=f"{name}'s address.* storage offset 1"):
+            flash3.flash_attn_with_kvcache(**arguments)
+    else:
+        torch.testing.assert_close(flash3.flash_attn_with_kvcache(**arguments), expected)
+
+
+def test_more_heads_than_a_grid_has_rows():
+    heads = 65540 if GPU else 70
+    q, k, v = randn(3, 1, 1, heads, 64)
+    assert torch.equal(flash3.flash_attn_with_kvcache(q, k, v), v)
 
 
 def test_empty_batches_queries_and_caches():

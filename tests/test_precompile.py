@@ -85,6 +85,21 @@ def serve(dtype=BF16, cache_dtype=BF16, dim_v=64, **options):
         flash3.flash_attn_with_kvcache(*operands, cache_seqlens=0, **rotary, **options)
 
 
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window_size": (100, 0)}], ids=str)
+def test_new_lengths_load_no_new_kernel(loaded, options):
+    def step(*bounds):
+        q, cu_seqlens = torch.zeros(bounds[-1], 2, 64, dtype=BF16, requires_grad=True), torch.tensor(bounds)
+        longest = cu_seqlens.diff().max()
+        out = flash3.flash_attn_varlen_func(q, q, q, cu_seqlens, cu_seqlens, longest, longest, **options)
+        out.sum().backward()
+        flash3.flash_attn_with_kvcache(*[q.detach()[None]] * 3, cache_seqlens=bounds[1], **options)
+        return set(loaded)
+
+    first = step(0, 70, 200)
+    assert first
+    assert step(0, 1) == step(0, 9000) == step(*range(0, 3000, 3)) == first
+
+
 @pytest.mark.parametrize("names", [*OPTIONS, "softcap,sinks", "bias-fp32,blocks,dropout"])
 def test_options(built, loaded, names):
     train()

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -122,6 +123,32 @@ def test_tensors_on_a_device_that_is_not_current(grad):
     check(dense(1, 128), grad)
     check(dense(1, 128).map(lambda x: x.to("cuda:1")), grad)
     assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_launch_borrows_its_device_and_that_devices_stream(monkeypatch, fails):
+    """Every Hopper launch takes this way, which a machine with one GPU can check only on a simulation."""
+    pytest.importorskip("cutlass")
+    from flash3.hopper import operands
+
+    history, launches = [0], []
+
+    def exchange(index):
+        history.append(index)
+        return history[-2]
+
+    def launch(counters, stream):
+        launches.append((history[-1], stream))
+        if fails:
+            raise RuntimeError("no launch")
+
+    runtime = Mock(_cuda_exchangeDevice=exchange, _cuda_maybeExchangeDevice=exchange)
+    runtime._cuda_getCurrentRawStream = lambda index: f"stream of {index}"
+    monkeypatch.setattr(operands, "torch", Mock(_C=runtime))
+    monkeypatch.setattr(operands, "counters", Mock())
+    with pytest.raises(RuntimeError, match="no launch") if fails else nullcontext():
+        operands.launching(torch.device("cuda", 1), launch)
+    assert (launches, history) == ([(1, "stream of 1")], [0, 1, 0])
 
 
 @pytest.mark.gpu

@@ -1,5 +1,7 @@
 """Calls on a cache under CUDA graphs, streams, torch.compile and autocast, and what they cost the host."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -137,6 +139,21 @@ def test_two_streams_share_no_workspace():
     for repeats, wanted in zip(runs, expected, strict=True):
         for results in repeats:
             assert_same_bits(results, wanted)
+
+
+def test_a_thread_that_has_made_no_cuda_call():
+    call = build(decodes(5, 40, new=1), rotary=64)
+    expected = check(call)
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_bits(pool.submit(attend, call).result(), expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_a_cache_on_a_device_that_is_not_current():
+    call = build(decodes(5, LONG, new=1), rotary=64)
+    moved = {name: x.to("cuda:1") for name, x in call.arguments.items() if isinstance(x, torch.Tensor)}
+    assert_same_bits([x.to("cuda:0") for x in attend(call.with_(**moved))], check(call))
+    assert torch.cuda.current_device() == 0
 
 
 @pytest.mark.hopper
