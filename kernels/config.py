@@ -17,13 +17,17 @@ VERDICT_BYTES = 192  # for a queue of single words
 SERVING_BYTES = 448  # for longer work items, a queue of verdicts, and a sum over the CTA
 BARRIER_BYTES = 16  # of one stage of a ring
 SCALE_BYTES = 16  # the two scales of a block of 8-bit keys, padded to the least that TMA copies
-ONES = 8  # columns of ones after those of an 8-bit V, so that the product with P also sums P's rows
+EXP_GROUP = 16  # scores among which polynomial_exps are spread
+ONES = 8  # columns of ones after those of V, so that the product with P also sums P's rows
 DS_BUFFERS = 3  # of a sweep with a shared dQ
 WIDENER_REGISTERS = 48
 RELAY_BYTES = 128 * 80  # a latent step's weights and softmax state, from one consumer to the other
 SLAB = 16  # rows of the workspace for split results are handed out this many at a time
 SLABS_PER_CONSUMER = ROWS // SLAB  # so the workspace has one tile for each consumer on the card
 SPARE_REGISTERS = 8  # the least that a consumer needs besides its matrices
+# A packed tensor has rows before its first sequence and after its last. They count as two more
+# sequences, of which no row is used, so that their outputs are zeroed like any other padding.
+MARGINS = 2
 
 
 def tile_bytes(rows: int, columns: int) -> int:
@@ -124,8 +128,16 @@ class Tiling:
     carry: bool = True  # a tile's last PV product and its epilogue overlap the next tile's first step
     lazy_rescale: bool = True  # O is rescaled only when a row's maximum has grown 256-fold
     paced: bool = False  # the work before each exponential is spread out among the exponentials
+    tensor_sums: bool = False  # the tensor cores sum P's rows, as they always do in 8 bits
+    polynomial_exps: int = 0  # of every 16 exponentials, those that FMAs compute in place of the special unit
     wideners: int = 1  # warpgroups that turn the blocks of an e4m3 cache into 16 bits
     e4m3_stages: int = 2  # depth of the rings in which those blocks wait
+    # Turning these off goes back up the family's history.
+    specialised: bool = True  # warps of their own load K and V, and not a consumer
+    persistent: bool = True  # a CTA stays on its SM and takes tile after tile
+    across_sequence: bool = True  # a head's tiles are spread over CTAs
+    deferred_division: bool = True  # O is divided by the sum of the weights once, and not at every step
+    traced: bool = False  # each warp logs its phases
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -138,6 +150,10 @@ class Tiling:
 
     def out_columns(self, variant: Variant) -> int:
         return variant.dim_v * self.row_groups(variant) // self.warpgroups
+
+    def sums_beside_v(self, variant: Variant) -> bool:
+        """Whether the ones have a tile of their own. In 8 bits they lie in V's."""
+        return self.tensor_sums and not variant.format
 
     def registers(self, variant: Variant) -> tuple[int, int]:
         """Of a consumer thread and of a producer thread."""
@@ -155,6 +171,7 @@ class Tiling:
             tile_bytes(ROWS, variant.q_columns) + BARRIER_BYTES
         )
         total += self.stage_output * self.warpgroups * tile_bytes(ROWS, self.out_columns(variant))
+        total += self.sums_beside_v(variant) * tile_bytes(STEP, ONES)
         if variant.cache == "e4m3":
             narrow = (tile_bytes(keys, dim // 2) + BARRIER_BYTES for dim in (variant.dim, variant.dim_v))
             total += self.e4m3_stages * sum(narrow)
@@ -171,6 +188,7 @@ class Tiling:
             "narrow_keys": range(0, 257, STEP),
             "stages": range(2, 17),
             "q_stages": range(1, 5),
+            "polynomial_exps": range(EXP_GROUP + 1),
             "wideners": range(1, 3),
             "e4m3_stages": range(2, 17),
         }
@@ -196,7 +214,21 @@ class Tiling:
                 )
 
     def _demands(self, variant: Variant) -> dict[str, bool]:
-        demands = {}
+        demands = {
+            "across_sequence=False needs persistent=False": self.across_sequence or not self.persistent,
+            "deferred_division=False needs lazy_rescale=False and tensor_sums=False": self.deferred_division
+            or not (self.lazy_rescale or self.tensor_sums),
+        }
+        if variant.format or variant.cache or variant.features.sparse:
+            demands["8 bits, caches and boolean or block masks need specialised and deferred_division"] = (
+                self.specialised and self.deferred_division
+            )
+        if variant.cache:
+            demands["a cache needs persistent=True, tensor_sums=False and traced=False"] = (
+                self.persistent and not (self.tensor_sums or self.traced)
+            )
+        if variant.features.dropout:
+            demands["dropout needs tensor_sums=False"] = not self.tensor_sums
         if variant.format:
             demands[f"8 bits need block_keys={KEY_BLOCK}"] = self.block_keys == KEY_BLOCK
             demands[f"8 bits need narrow_keys to be a multiple of {DEPTH}"] = self.narrow_keys % DEPTH == 0

@@ -7,7 +7,7 @@ that the run ends on short tiles alone.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import cutlass
@@ -93,9 +93,11 @@ class Schedule:
     # Under a causal mask the longest tile of keys is the first, and of queries the last.
     ascending: Constexpr[bool]
 
-    @staticmethod
-    def create(order: Order, sequences: Sequences, counter: Int64, ascending: bool = False) -> "Schedule":
-        return Schedule(order, sequences, counter, Tally.create(1), ascending)
+    @classmethod
+    def create(
+        cls, order: Order, sequences: Sequences, counter: Int64, ascending: bool = False
+    ) -> "Schedule":
+        return cls(order, sequences, counter, Tally.create(1), ascending)
 
     @jit
     def claim(self) -> Assignment:
@@ -144,3 +146,29 @@ class Schedule:
     def _tickets(self, sequence: Int32) -> tuple[list[Int32], Int32]:
         tiles = ceil_div(self.sequences.span(sequence).rows, self.order.tile_rows)
         return [tiles * self.order.units], tiles
+
+
+@dataclass(frozen=True)
+class OneTile(Schedule):
+    """Not persistent: the grid has a CTA for each ticket, which takes no other."""
+
+    claims: cute.Tensor = field(default_factory=lambda: registers(1, Int32, 0))
+
+    def draw(self) -> Int32:
+        self.claims[0] += 1
+        return select(self.claims[0] == 1, cute.arch.block_idx()[0], 2**31 - 1)
+
+    def reset(self, ticket: Int32, end: Int32) -> None:
+        """The counter is never used."""
+
+
+@dataclass(frozen=True)
+class OneUnit(OneTile):
+    """As in the first FlashAttention: the grid has a CTA for each unit, which takes all of its tiles."""
+
+    def claim(self) -> Assignment:
+        (sequence, unit), tile = divide(cute.arch.block_idx()[0], self.order.units), self.claims[0]
+        self.claims[0] += 1
+        return Assignment(
+            tile * self.order.tile_rows < self.sequences.span(sequence).rows, sequence, unit, tile
+        )

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
-from flash3.kernels.config import ROWS
+from flash3.kernels.config import MARGINS, ROWS
 from flash3.kernels.hopper.dsl import (
     clamp,
     divide,
@@ -20,10 +20,6 @@ from flash3.kernels.hopper.dsl import (
 )
 from flash3.kernels.hopper.fragment import HALVES, own_row
 from flash3.kernels.hopper.tma import Box, Layout
-
-# A packed tensor has rows before its first sequence and after its last. They count as two more
-# sequences, of which no row is used, so that their outputs are zeroed like any other padding.
-MARGINS = 2
 
 
 def load_entry(array: Int64, index: Int32, default: Int32, wanted: Boolean, fresh: bool) -> Int32:

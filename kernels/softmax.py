@@ -1,7 +1,7 @@
 """Online softmax over the blocks of a row, in base 2 and unnormalised until the end.
 
 Weights are taken against a reference score, which need not be the row's maximum: it only has to keep them
-in range. With `lazy` the reference moves when a score exceeds it 2^8-fold in weight (as in FlashAttention-4),
+in range. With `lazy_rescale` it moves when a score exceeds it 2^8-fold in weight (as in FlashAttention-4),
 so most steps neither find the maximum nor rescale O. Each row decides alone, so its bits do not depend on
 the rows beside it.
 """
@@ -10,11 +10,13 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, cute
 
+from flash3.kernels.config import EXP_GROUP, Tiling
 from flash3.kernels.hopper.dsl import jit, ptx, registers, select
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, across_quad, fold
 
@@ -25,6 +27,8 @@ FUSED_LIMIT = 4096.0
 TINY_SCALE = 2.0**-100  # leaves every weight at exactly 1, as a scale of 0 does, but keeps -inf
 LOWEST = -3.4028234663852886e38  # the least finite float32, so that -inf never meets -inf
 PACE = 8
+ROUNDER = 1.5 * 2**23 + 127  # added to x, it leaves round(x) in the low bits, biased as an exponent is
+CUBIC = (0.05500895, 0.24221101, 0.69328293, 1.0)  # within 1.02e-4 of 2^x, relatively, from -1/2 to 1/2
 ALWAYS = -(1 << 31)
 LOG2E = math.log2(math.e)
 
@@ -33,34 +37,27 @@ def exp2(x: Float32) -> Float32:
     return cute.math.exp2(x, fastmath=True)
 
 
-def exponentiate(
-    s: Accumulator,
-    factors: Sequence[Float32],
-    offsets: Sequence[Float32],
-    totals: Sequence[Float32],
-    paced: bool,
-) -> list[Float32]:
-    """Turns scores into exp2(score * factor - offset), and returns each row's total with them added.
+def polynomial_exp2(x: Float32) -> Float32:
+    """Spares the special-function unit, as in FlashAttention-4: 2^round(x) times a cubic in the rest."""
+    x = cute.arch.fmax(x, -127.0, nan=True)  # whose power has the bits of 0
+    (shifted,) = ptx("add.rn.f32 $0, $1, $2;", x, Float32(ROUNDER), returns=[Float32], pure=True)
+    rest, power = x - (shifted - ROUNDER), (shifted.bitcast(Int32) << 23).bitcast(Float32)
+    return power * reduce(lambda value, coefficient: value * rest + coefficient, CUBIC)
 
-    Left alone, ptxas issues all the FMAs first, and then waits on the exponential unit with nothing to do.
-    With `paced`, each group of scores is made to depend on the sum of the group before the last.
-    """
-    sums: list[Float32] = []
-    for half in HALVES:
-        offset, total, weights = offsets[half], totals[half], []
-        for i, score in enumerate(s.row(half)):
-            if paced and i % PACE == 0 and len(sums) >= PACE:
-                offset = ptx(
-                    "fma.rn.f32 $0, $1, 0f00000000, $2;",
-                    sums[-PACE],
-                    offsets[half],
-                    returns=[Float32],
-                    pure=True,
-                )[0]
-            weights.append(exp2(score * factors[half] - offset))
-            sums.append(total := total + weights[-1])
-        s.set_row(half, weights)
-    return [sums[len(sums) // 2 - 1], sums[-1]]
+
+def nth_exp2(x: Float32, index: int, polynomials: int) -> Float32:
+    """Takes the polynomial for so many of every EXP_GROUP indices, evenly spread."""
+    return polynomial_exp2(x) if index * polynomials % EXP_GROUP < polynomials else exp2(x)
+
+
+def saturated(x: Float32) -> Float32:
+    """Clamped to [0, 1], with 0 for NaN."""
+    return ptx("cvt.sat.f32.f32 $0, $1;", x, returns=[Float32], pure=True)[0]
+
+
+def after(value: Float32, earlier: Float32) -> Float32:
+    """The same value, but not known to ptxas until the other, finite one is."""
+    return ptx("fma.rn.f32 $0, $1, 0f00000000, $2;", earlier, value, returns=[Float32], pure=True)[0]
 
 
 def rounded_product(a: Float32, b: Float32) -> Float32:
@@ -91,11 +88,10 @@ class Softmax:
     alarm: cute.Tensor  # the bits of the score that calls for a closer look
     total: cute.Tensor  # this thread's share of the sum of weights
     rescale: cute.Tensor  # what O must be multiplied by
-    lazy: Constexpr[bool]
-    paced: Constexpr[bool]
+    tiling: Constexpr[Tiling]
 
     @staticmethod
-    def create(scale: Float32, lazy: bool, paced: bool) -> "Softmax":
+    def create(scale: Float32, tiling: Tiling) -> "Softmax":
         return Softmax(
             natural_scale=scale,
             scale=scale * LOG2E,
@@ -105,8 +101,7 @@ class Softmax:
             alarm=registers(2, Int32, 0),
             total=registers(2, Float32, 0),
             rescale=registers(2, Float32, 0),
-            lazy=lazy,
-            paced=paced,
+            tiling=tiling,
         )
 
     def begin(self, s: Accumulator) -> None:
@@ -120,7 +115,7 @@ class Softmax:
     def update(self, s: Accumulator) -> Boolean:
         """The same for a later block. Returns whether O must be multiplied by `rescale`."""
         moved = Boolean(True)
-        if cutlass.const_expr(self.lazy):
+        if cutlass.const_expr(self.tiling.lazy_rescale):
             moved = cute.arch.vote_any_sync(self._alarmed(s, 0) | self._alarmed(s, 1))
         if moved:
             self._move(s)
@@ -133,6 +128,16 @@ class Softmax:
         self.rescale[half], lse = normalise(self.total[half], self.reference[half] * self.natural_scale, used)
         self.total[half] = 0.0
         return lse
+
+    def take_sums(self, sums: Sequence[Float32]) -> None:
+        """Of whole rows, from the tensor cores."""
+        for half in HALVES:
+            self.total[half] = sums[half] / 4
+
+    def sums(self) -> list[Float32]:
+        """Of whole rows so far, or 1 for a row that has seen no key."""
+        totals = (across_quad(self.total[half], operator.add) for half in HALVES)
+        return [select(total == 0.0, 1.0, total) for total in totals]
 
     def state(self) -> list[Float32]:
         return [*(self.reference[half] for half in HALVES), *(self.total[half] for half in HALVES)]
@@ -154,7 +159,7 @@ class Softmax:
         for half in HALVES:
             old, peak = self.reference[half], _maximum(s, half)
             rise = (peak - old) * self.scale
-            moves = rise > (HEADROOM if self.lazy else 0.0)
+            moves = rise > (HEADROOM if self.tiling.lazy_rescale else 0.0)
             self.reference[half] = select(moves, peak, old)
             self.rescale[half] = select(moves, exp2(-rise), 1.0)
             self.total[half] *= self.rescale[half]
@@ -174,7 +179,21 @@ class Softmax:
             s.subtract_from_rows(excess)
 
     def _exponentiate(self, s: Accumulator) -> None:
-        self.total[0], self.total[1] = exponentiate(s, [self.scale] * 2, self.offset, self.total, self.paced)
+        """Left alone, ptxas issues all the FMAs first, and then waits on the exponential unit with nothing to
+        do. With `paced`, each group of scores is made to depend on the group before the last."""
+        tiling = self.tiling
+        done: list[Float32] = []
+        for half in HALVES:
+            offset, weights = self.offset[half], []
+            for i, score in enumerate(s.row(half)):
+                if tiling.paced and i % PACE == 0 and len(done) >= PACE:
+                    offset = after(self.offset[half], done[-PACE])
+                weights.append(nth_exp2(score * self.scale - offset, i, tiling.polynomial_exps))
+                if not tiling.tensor_sums:
+                    self.total[half] += weights[-1]
+                done.append(weights[-1] if tiling.tensor_sums else self.total[half])
+            s.set_row(half, weights)
+            done = [saturated(x) for x in done]  # or a NaN would pass to the other row
 
 
 def _maximum(s: Accumulator, half: int) -> Float32:

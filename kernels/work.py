@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Int32, cute
 
 from flash3.kernels.config import Features
 from flash3.kernels.hopper.dsl import ceil_div, divide, registers, select
 from flash3.kernels.hopper.tma import Box
 from flash3.kernels.mask import Band, ChunkedWindow, Window
 from flash3.kernels.schedule import Assignment, Order, Schedule
-from flash3.kernels.sequence import Packing, Sequences, Span, Spans
+from flash3.kernels.sequence import Packing, Span, Spans
 from flash3.kernels.terms import Terms
 
 
@@ -120,15 +120,7 @@ class Dispatcher:
     warpgroups: Constexpr[int]
 
     @staticmethod
-    def create(
-        partition: Partition,
-        owned: Sequences,
-        walked: Sequences,
-        counter: Int64,
-        warpgroups: int,
-        owns_keys: bool,
-    ) -> "Dispatcher":
-        schedule = Schedule.create(partition.order, owned, counter, ascending=owns_keys)
+    def create(partition: Partition, schedule: Schedule, walked: Spans, warpgroups: int) -> "Dispatcher":
         return Dispatcher(partition, schedule, walked, registers(1, Int32, 0), warpgroups)
 
     def claim(self) -> Work:

@@ -115,6 +115,17 @@ def test_a_kernel_is_pipelined_and_spills_nothing(kernel, tmp_path):
     assert not found
 
 
+@pytest.mark.parametrize("format", ["", "e4m3"])
+def test_a_trace_costs_no_spill_and_is_absent_when_off(format, tmp_path):
+    variant = Variant("bf16", 128, 128, format)
+    plain = tiling.forward_tiling(variant, False)
+    traced = Forward(variant, replace(plain, traced=True))
+    sass = disassemble(traced, tmp_path)
+    assert "SR_CLOCKLO" in sass
+    assert not faults(traced, sass)
+    assert "SR_CLOCK" not in disassemble(Forward(variant, plain), tmp_path)
+
+
 def test_a_tiling_short_of_registers_is_caught(tmp_path):
     kernel = Forward(Variant("bf16", 128, 128), Tiling(3, 160, 0))
     assert faults(kernel, disassemble(kernel, tmp_path)).keys() == {"spills", "serialised"}

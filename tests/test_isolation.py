@@ -74,3 +74,14 @@ def test_unused_rows_are_zero_beside_broken_ones(grad):
     results = run(case, grad)
     for name in results.keys() - {"lse"}:
         assert not results[name].masked_select(unused_rows(results[name], case.spans_q)).any(), name
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("garbage", [math.nan, math.inf])
+def test_a_broken_query_spares_the_other_queries(garbage, dim):
+    """A thread holds two rows, eight apart."""
+    case = dense(1, 200, 700, dim=dim)
+    expected = check(case, False)["out"]
+    broken = torch.arange(200, device=case.q.device) % 3 == 0
+    case.q[:, broken] = garbage
+    assert torch.equal(run(case, False)["out"][:, ~broken], expected[:, ~broken])

@@ -27,6 +27,12 @@ SWITCHES = [
     {"carry": False},
     {"lazy_rescale": False},
     {"paced": True},
+    {"polynomial_exps": 3},
+    {"specialised": False},
+    {"specialised": False, "warpgroups": 3, "persistent": False, "pingpong": False},
+    {"persistent": False},
+    {"persistent": False, "across_sequence": False},
+    {"deferred_division": False, "lazy_rescale": False},
 ]
 
 
@@ -55,6 +61,9 @@ def test_the_table_fits_every_pair_of_head_dims():
         ({"narrow_keys": 24}, "narrow_keys must be a multiple of 16"),
         ({"stages": 1}, "stages must be an integer from 2"),
         ({"q_stages": 0}, "q_stages must be an integer from 1"),
+        ({"polynomial_exps": 17}, "polynomial_exps must be an integer from 0 to 16"),
+        ({"across_sequence": False}, "needs persistent=False"),
+        ({"deferred_division": False}, "needs lazy_rescale=False"),
         ({"stages": 4}, "bytes of shared memory"),
         ({"warpgroups": 3}, "registers a thread"),
     ],
@@ -69,6 +78,7 @@ KINDS = {
     "cache": Variant("bf16", 128, 128, cache="plain"),
     "e4m3 cache": Variant("bf16", 64, 64, cache="e4m3"),
     "latent": Variant("bf16", 64, 512, cache="latent"),
+    "dropout": Variant("bf16", 128, 128, features=Features(dropout=True)),
     "sparse": Variant("bf16", 128, 128, features=Features(blocks=True, sparse=True)),
 }
 
@@ -81,7 +91,12 @@ KINDS = {
         ("8 bits", {"overlap": True}, "8 bits need overlap=False"),
         ("8 bits", {"paced": True}, "8 bits need .* paced=False"),
         ("8 bits", {"carry": True}, "need carry=False"),
+        ("8 bits", {"specialised": False}, "need specialised"),
         ("cache", {"carry": True}, "need carry=False"),
+        ("cache", {"persistent": False}, "a cache needs persistent=True"),
+        ("cache", {"tensor_sums": True}, "a cache needs .*tensor_sums=False"),
+        ("cache", {"traced": True}, "a cache needs .*traced=False"),
+        ("dropout", {"tensor_sums": True}, "dropout needs tensor_sums=False"),
         ("e4m3 cache", {"block_keys": 80}, "an e4m3 cache needs block_keys to be a multiple of 32"),
         ("e4m3 cache", {"wideners": 2}, "wideners must divide"),
         ("latent", {"warpgroups": 1}, "qv needs warpgroups=2"),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash3.hopper import cache, compiler, plan
+from flash3.hopper import cache, compiler, plan, trace
 from flash3.hopper.operands import addresses, blank, is_walkable, launching, row_layout, tile_layout, walkable
 from flash3.hopper.terms import TermsPass
 from flash3.kernels.config import Tiling, Variant
@@ -19,13 +19,15 @@ from flash3.problem import Lengths, Problem, Terms
 
 class ForwardPass:
     def __init__(self, problem: Problem, variant: Variant, tiling: Tiling, sms: int) -> None:
-        self.problem, self.cut = problem, plan.cut_queries(problem, tiling.warpgroups, sms)
+        self.problem, self.cut = problem, plan.cut_forward(problem, tiling, sms)
         self.out_shape, self.out_dtype, self.lse_shape = (
             problem.out_shape,
             problem.out_dtype,
             problem.lse_shape,
         )
         self.launcher = cache.launcher(Forward(variant, tiling))
+        if tiling.traced:
+            self.launcher = trace.logging(self.launcher, problem.device, self.cut.ctas, tiling.warpgroups)
         self.terms = TermsPass(problem, variant.features) if variant.features else None
         self.direct: dict[tuple[object, ...], Any] = {}  # the geometry of strides that need no copy
 

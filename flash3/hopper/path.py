@@ -49,7 +49,7 @@ class HopperPath:
         self._backwards: dict[bool, Callable[..., Gradients]] = {}  # without a bias's gradient, and with it
 
     def describe(self) -> str:
-        cut = plan.cut_queries(self.problem, self.tiling.warpgroups, self.card.multi_processor_count)
+        cut = plan.cut_forward(self.problem, self.tiling, self.card.multi_processor_count)
         source = "as given" if self.problem.tiling else "from the table, by head dim and mask"
         sweeps = tiling.backward_sweeps(self.variant, self.problem)
         return (

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from flash3.cache_problem import CacheProblem
-from flash3.kernels.config import PANEL, PIECE, ROWS, STEP, Features, Variant
+from flash3.kernels.config import MARGINS, PANEL, PIECE, ROWS, STEP, Features, Tiling, Variant
 from flash3.kernels.quant.format import padded
 from flash3.problem import E4M3, Problem, out_dtype
 from flash3.recipe import Recipe
@@ -94,6 +94,15 @@ def cut_queries(problem: Problem, warpgroups: int, sms: int) -> Cut:
     tiles = units * _tiles(problem.batch, problem.rows_q, problem.packed_q, tile_rows)
     order = (units, tile_rows, 1, _tail(problem, sms), _across(problem))
     return Cut(problem.batch, (heads, ROWS // heads, group), _window(problem), order, min(sms, tiles))
+
+
+def cut_forward(problem: Problem, tiling: Tiling, sms: int) -> Cut:
+    cut = cut_queries(problem, tiling.warpgroups, sms)
+    if tiling.persistent:
+        return cut
+    (units, tile_rows, *_), sequences = cut.order, problem.batch + MARGINS * problem.packed_q
+    tiles = _tiles(sequences, problem.rows_q, problem.packed_q, tile_rows)
+    return cut._replace(ctas=units * (tiles if tiling.across_sequence else sequences))
 
 
 def cut_requests(problem: Problem, row_groups: int, sms: int) -> Cut:

@@ -19,6 +19,7 @@ from flash3.kernels.hopper.fragment import Accumulator, Packed
 from flash3.kernels.hopper.ring import Turns
 from flash3.kernels.hopper.tma import Layout, Tma, describe
 from flash3.kernels.output import Direct, Staged
+from flash3.kernels.schedule import Schedule
 from flash3.kernels.score import Scoring
 from flash3.kernels.sequence import OwnRows, Sequences
 from flash3.kernels.terms import Terms
@@ -80,10 +81,8 @@ class Backward:
         if role < 4:
             cute.arch.setmaxregister_decrease(producer_registers)
             if role == 0:
-                counter, count = call.at.counter, sweep.warpgroups
-                producer.lead(
-                    Dispatcher.create(call.partition, owned, walked, counter, count, sweep.owns_keys)
-                )
+                schedule = Schedule.create(call.partition.order, owned, call.at.counter, sweep.owns_keys)
+                producer.lead(Dispatcher.create(call.partition, schedule, walked, sweep.warpgroups))
             elif role == 1:
                 producer.load_tiles()
             elif role == 2:

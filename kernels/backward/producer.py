@@ -8,7 +8,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32
 
 from flash3.kernels.backward.layout import Buffers
-from flash3.kernels.backward.residue import Inspector
+from flash3.kernels.backward.residue import inspect
 from flash3.kernels.backward.statistics import ColumnStatistics
 from flash3.kernels.backward.walk import Walk
 from flash3.kernels.config import ROWS, Sweep
@@ -33,7 +33,7 @@ class Producer:
         while work.sequence >= 0:
             if cutlass.const_expr(self.buffers.verdicts is not None):
                 if work.end > work.begin:
-                    if Inspector(self.walk.call, self.buffers.verdicts).inspect(work, self.sweep.warpgroups):
+                    if inspect(self.walk.call, work, self.buffers, self.sweep.warpgroups):
                         self.walk.run(work, Int32(0), partial(self._load_block, work))
             self.walk.run(work, Int32(0), partial(self._load_block, work))
             work = self._announce(dispatcher)

@@ -7,15 +7,13 @@ is the row's residue, which every sweep then subtracts too.
 
 import math
 import operator
-from dataclasses import dataclass
 
 from cutlass import Boolean, Float32, Int32, cute
 
-from flash3.kernels.backward.layout import Call, Coarseness
+from flash3.kernels.backward.layout import Buffers, Call, Coarseness
 from flash3.kernels.config import ROWS
 from flash3.kernels.hopper.dsl import divide, select
 from flash3.kernels.hopper.fragment import across_quad, fold
-from flash3.kernels.hopper.ring import Queue
 from flash3.kernels.hopper.tma import Box
 from flash3.kernels.schedule import WARP
 from flash3.kernels.sequence import RowValues
@@ -37,21 +35,14 @@ def residue_of(share: Float32, lse: Float32) -> Float32:
     return select(is_huge(lse) & explained, residue, 0.0)
 
 
-@dataclass(frozen=True)
-class Inspector:
-    """The leading warp looks at each tile's LSEs, and tells the consumers how often it will walk the tile."""
-
-    call: Call
-    verdicts: Queue
-
-    def inspect(self, work: Work, warpgroups: int) -> Boolean:
-        partition, lses = self.call.partition, RowValues(self.call.at.lse, self.call.geometry.lse)
-        found = []
-        for first in range(0, warpgroups * ROWS, WARP):
-            position, head = divide(first + cute.arch.lane_idx(), partition.packing.heads)
-            inside = (position < partition.order.tile_rows) & (work.position + position < work.used)
-            row = Box(work.sequence, work.start + work.position + position, work.head + head, Int32(0))
-            found.append(is_huge(lses.read(row, inside)))
-        coarse = cute.arch.vote_any_sync(fold(found, operator.or_))
-        self.verdicts.put(Coarseness(Int32(coarse)))
-        return coarse
+def inspect(call: Call, work: Work, buffers: Buffers, warpgroups: int) -> Boolean:
+    """The leading warp looks at a tile's LSEs, and tells the consumers whether it walks the tile twice."""
+    partition, lses, found = call.partition, RowValues(call.at.lse, call.geometry.lse), []
+    for first in range(0, warpgroups * ROWS, WARP):
+        position, head = divide(first + cute.arch.lane_idx(), partition.packing.heads)
+        inside = (position < partition.order.tile_rows) & (work.position + position < work.used)
+        row = Box(work.sequence, work.start + work.position + position, work.head + head, Int32(0))
+        found.append(is_huge(lses.read(row, inside)))
+    coarse = cute.arch.vote_any_sync(fold(found, operator.or_))
+    buffers.verdicts.put(Coarseness(Int32(coarse)))
+    return coarse

@@ -8,11 +8,13 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from flash3.kernels.config import Tiling, Variant
+from flash3.kernels.forward.feeder import Feeder
 from flash3.kernels.forward.layout import Buffers
-from flash3.kernels.hopper.dsl import ceil_div, jit, select
+from flash3.kernels.hopper.dsl import ceil_div, jit, select, warp
 from flash3.kernels.hopper.fragment import Accumulator, Packed
 from flash3.kernels.hopper.gemm import Gemm
 from flash3.kernels.hopper.ring import TileRing, Turns
+from flash3.kernels.hopper.tile import Tile
 from flash3.kernels.mask import Band
 from flash3.kernels.output import Direct, Output, Staged
 from flash3.kernels.score import Scoring, hide_masked
@@ -20,6 +22,8 @@ from flash3.kernels.sequence import OwnRows, RowValues
 from flash3.kernels.softmax import TINY_SCALE
 from flash3.kernels.sparse import Sparse, Stop
 from flash3.kernels.terms import Site, Terms
+from flash3.kernels.trace import Tracer
+from flash3.kernels.trace_format import Phase
 from flash3.kernels.work import Partition, Share, Work
 
 
@@ -51,6 +55,8 @@ class Consumer:
     output: Output
     scoring: Scoring
     sparse: Sparse | None
+    feeder: Feeder | None
+    tracer: Tracer
     variant: Constexpr[Variant]
     tiling: Constexpr[Tiling]
 
@@ -83,6 +89,8 @@ class Consumer:
             "sparse": Sparse.create(
                 terms, geometry.partition, variant.features, tiling.block_keys, tiling.warpgroups
             ),
+            "feeder": None,
+            "tracer": Tracer(),
             "variant": variant,
             "tiling": tiling,
         }
@@ -100,7 +108,11 @@ class Consumer:
                 self.walk(visit)
             self.end(visit)
             visit = self.next_visit()
+        self.close()
+
+    def close(self) -> None:
         self.output.close()
+        self.tracer.mark(Phase.DONE)
 
     def begin(self) -> None:
         raise NotImplementedError
@@ -118,6 +130,7 @@ class Consumer:
         """A tile's first step, which takes its last block, no wider than the rows reach."""
         if cutlass.const_expr(self.sparse is not None):
             self.sparse.start(self.buffers.queue.recall(0))
+        self.tracer.mark(Phase.WAIT_Q)
         self.q.wait()
         if cutlass.const_expr(self.q_held is not None):
             self.q_held.assign(self.q.current.read())
@@ -132,7 +145,9 @@ class Consumer:
     @jit
     def skip(self, visit: Visit) -> None:
         """Passes the turns and releases the stages, after waiting for them lest it run a lap ahead."""
-        for _ in cutlass.range(visit.skipped, unroll=1):
+        for done in cutlass.range(visit.skipped, unroll=1):
+            self.feed(visit.blocks + visit.skipped - 1 - done)
+            self.tracer.mark(Phase.SKIP)
             self.turns.take(visit.in_turns)
             self.turns.give(visit.in_turns)
             self.buffers.k.wait()
@@ -140,7 +155,27 @@ class Consumer:
             self.buffers.v.wait()
             self.buffers.v.release()
 
+    @jit
+    def feed(self, block: Int32) -> None:
+        if cutlass.const_expr(self.feeder is not None):
+            if warp() == 4:
+                self.tracer.mark(Phase.LOAD)
+                self.feeder.feed(self.buffers.queue.recall(0), block)
+
+    def wait_for_k(self) -> None:
+        self.tracer.mark(Phase.WAIT_K)
+        self.buffers.k.wait()
+
+    def wait_for_v(self) -> Tile:
+        self.tracer.mark(Phase.WAIT_V)
+        return self.buffers.v.wait()
+
+    def take_turn(self, visit: Visit) -> None:
+        self.tracer.mark(Phase.WAIT_TURN)
+        self.turns.take(visit.in_turns)
+
     def issue_qk(self, width: int) -> Gemm:
+        self.tracer.mark(Phase.QK)
         qk = Gemm(Accumulator.allocate(width), self.variant.qk_dtype, self.variant.qk_columns)
         qk.issue(self.q_held or self.q.current, self.buffers.k.current.T)
         return qk
@@ -172,6 +207,7 @@ class Consumer:
         return work.share(work.rank_of(self.index, groups) if groups > 1 else 0, self.partition)
 
     def next_visit(self) -> Visit:
+        self.tracer.mark(Phase.WAIT_WORK)
         work, size = self.buffers.queue.take(), self.tiling.block_keys
         share = self.share(work)
         keys = select((work.sequence >= 0) & (share.end > share.begin), share.end - work.begin, 0)

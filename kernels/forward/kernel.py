@@ -1,20 +1,21 @@
 """The forward kernel's launch, and the split of its warps into roles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, GridConstant, Int32, Int64, cute
+from cutlass import Float32, GridConstant, Int32, Int64, cute
 from cutlass.experimental.cuda.tensor_map import TensorMap
 
-from flash3.kernels.config import ONES, Tiling, Variant
+from flash3.kernels.config import Tiling, Variant
 from flash3.kernels.forward.consumer import Consumer
+from flash3.kernels.forward.feeder import Feeder
 from flash3.kernels.forward.layout import Buffers, Geometry
 from flash3.kernels.forward.pipelined import Pipelined
 from flash3.kernels.forward.producer import Producer, follow
 from flash3.kernels.forward.promoting import Promoting
-from flash3.kernels.forward.sources import Blocks, Rows, ScaledKeys, TransposedValues
+from flash3.kernels.forward.sources import Blocks, Marked, Rows, ScaledKeys, TransposedValues
 from flash3.kernels.hopper.arena import Arena
 from flash3.kernels.hopper.dsl import jit, launch_persistent, registers, start_after_previous_kernel, warp
 from flash3.kernels.hopper.fragment import Accumulator
@@ -22,12 +23,13 @@ from flash3.kernels.hopper.tma import Tma, describe
 from flash3.kernels.output import Staged
 from flash3.kernels.quant.scales import ScaleAddresses, Scales
 from flash3.kernels.quant.softmax import BlockSoftmax
+from flash3.kernels.schedule import OneTile, OneUnit, Schedule
 from flash3.kernels.sequence import RowValues, Sequences, Slots
 from flash3.kernels.sparse import Sparse, record_of
 from flash3.kernels.terms import Terms
+from flash3.kernels.trace import Tracer
+from flash3.kernels.trace_format import Phase
 from flash3.kernels.work import Dispatcher
-
-E4M3_ONES = 0x38383838
 
 
 @dataclass(frozen=True)
@@ -102,32 +104,46 @@ class Forward:
             Arena(tiling.shared_bytes(variant)), variant, tiling, record_of(variant.features)
         )
         buffers.clear_idle_rows(self.variant, tiling, partition.packing)
-        for stage in cutlass.range_constexpr(tiling.stages if self.variant.format else 0):
-            buffers.v.first.nth(stage).from_row(self._v_rows).fill(ONES, E4M3_ONES, when=Boolean(True))
+        buffers.fill_ones(variant)
         start_after_previous_kernel()
 
         scales = self._scales(geometry, buffers, scale_addresses)
         sparse = Sparse.create(terms, partition, variant.features, tiling.block_keys, tiling.warpgroups)
         producer = Producer(partition, buffers, sparse, variant, tiling)
-        k_blocks, v_blocks = _sources(k, v, buffers, geometry.slots, scales)
+        tracer = Tracer.create(counter, tiling.traced)
+        k_blocks, v_blocks = _sources(k, v, buffers, geometry.slots, scales, tracer)
         consumer_registers, producer_registers = tiling.registers(self.variant)
         role = warp()
         if role < 4:
             cute.arch.setmaxregister_decrease(producer_registers)
             if role == 0:
-                dispatcher = Dispatcher.create(partition, queries, keys, counter, tiling.warpgroups, False)
-                producer.lead(dispatcher, k_blocks)
+                schedule = self._schedule.create(partition.order, queries, counter)
+                producer.lead(Dispatcher.create(partition, schedule, keys, tiling.warpgroups), k_blocks)
             elif role == 1:
                 follow(buffers.queue, [partial(producer.load_blocks, v_blocks)])
             elif role == 2:
                 follow(buffers.queue, [producer.query_loader(q)])
+            elif cutlass.const_expr(tiling.traced):
+                follow(buffers.queue, [partial(producer.watch_blocks, tracer)])
         else:
             cute.arch.setmaxregister_increase(consumer_registers)
-            self._consumer((role >> 2) - 1, geometry, buffers, scales, terms, o, out, lse).run()
+            feeder = self._feeder(k, v, buffers, geometry.slots, tracer)
+            consumer = self._consumer((role >> 2) - 1, geometry, buffers, scales, terms, o, out, lse)
+            replace(consumer, tracer=tracer, feeder=feeder).run()
 
     @property
     def _v_rows(self) -> int:
         return self.variant.dim_v if self.variant.format else self.tiling.block_keys
+
+    @property
+    def _schedule(self) -> type[Schedule]:
+        return Schedule if self.tiling.persistent else OneTile if self.tiling.across_sequence else OneUnit
+
+    def _feeder(self, k: Tma, v: Tma, buffers: Buffers, slots: Slots, tracer: Tracer) -> Feeder | None:
+        if self.tiling.specialised:
+            return None
+        ahead = replace(buffers, k=buffers.k.copy(0), v=buffers.v.copy(0))  # with cursors of their own
+        return Feeder(*_sources(k, v, ahead, slots, None, tracer), self.tiling.block_keys)
 
     def _scales(self, geometry: Geometry, buffers: Buffers, at: ScaleAddresses) -> Scales | None:
         if buffers.scales is None:
@@ -150,7 +166,7 @@ class Forward:
         staged = Staged(o, buffers.out.nth(index), index) if buffers.out else None
         common = Consumer.parts(index, geometry, buffers, out, lse, staged, terms, variant, tiling)
         if scales:
-            softmax = BlockSoftmax.create((lse != 0) | variant.features.sinks, tiling.lazy_rescale)
+            softmax = BlockSoftmax.create((lse != 0) | variant.features.sinks, tiling)
             accumulator = Accumulator.allocate(variant.dim_v, 0.0)
             return Promoting(
                 **common,
@@ -161,10 +177,12 @@ class Forward:
                 row_scales=registers(2, Float32, 0),
                 shifts=registers(2, Float32, 0),
             )
-        return Pipelined(**common, **Pipelined.state(common["scoring"].unit, variant, tiling))
+        return Pipelined(**common, **Pipelined.state(common["scoring"].unit, buffers.ones, variant, tiling))
 
 
-def _sources(k: Tma, v: Tma, buffers: Buffers, slots: Slots, scales: Scales | None) -> tuple[Blocks, Blocks]:
-    if scales:
-        return ScaledKeys(k, buffers.k, slots, scales), TransposedValues(v, buffers.v, slots)
-    return Rows(k, buffers.k), Rows(v, buffers.v)
+def _sources(
+    k: Tma, v: Tma, buffers: Buffers, slots: Slots, scales: Scales | None, tracer: Tracer
+) -> tuple[Blocks, Blocks]:
+    keys = ScaledKeys(k, buffers.k, slots, scales) if scales else Rows(k, buffers.k)
+    values = TransposedValues(v, buffers.v, slots) if scales else Rows(v, buffers.v)
+    return Marked(keys, tracer, Phase.K_ISSUED), Marked(values, tracer, Phase.V_ISSUED)

@@ -3,15 +3,17 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32
 
-from flash3.kernels.config import ROWS, SCALE_BYTES, Tiling, Variant
+from flash3.kernels.config import ONES, ROWS, SCALE_BYTES, STEP, Tiling, Variant
 from flash3.kernels.hopper.arena import Arena
 from flash3.kernels.hopper.ring import Queue, Ring, TileRing
 from flash3.kernels.hopper.tile import Tile
 from flash3.kernels.hopper.tma import Layout
 from flash3.kernels.sequence import Packing, RowLayout, Slots
 from flash3.kernels.work import Partition, Work
+
+WORD_OF_ONES = {"e4m3": 0x38383838, "f16": 0x3C003C00, "bf16": 0x3F803F80}
 
 
 class Geometry(NamedTuple):
@@ -33,6 +35,7 @@ class Buffers:
     q: TileRing  # one ring for each warpgroup, so that none waits for another to be done with its Q
     k: TileRing
     v: TileRing
+    ones: Tile | None  # which multiply P, to sum its rows
     out: Tile | None
     scales: Int32 | None  # of each stage of 8-bit K
 
@@ -45,16 +48,27 @@ class Buffers:
         q = Tile.allocate(arena, groups * tiling.q_stages, ROWS, variant.q_columns)
         k = Tile.allocate(arena, stages, tiling.block_keys, variant.qk_columns)
         v = Tile.allocate(arena, stages, *variant.v_tile(tiling.block_keys))
+        ones = Tile.allocate(arena, 1, STEP, ONES) if tiling.sums_beside_v(variant) else None
         out = Tile.allocate(arena, count, ROWS, variant.dim_v) if tiling.stage_output else None
         writers = 4 * tiling.wideners if variant.cache == "e4m3" else 1
+        readers = 4 * count + tiling.traced  # a trace has a warp that watches the loads
         return Buffers(
-            Queue.create(arena, record, readers=4 * count + followers),
+            Queue.create(arena, record, readers + followers),
             TileRing(Ring.create(arena, tiling.q_stages, readers=4 * count // groups, copies=groups), q),
-            TileRing(Ring.create(arena, stages, readers=4 * count, writers=writers), k),
-            TileRing(Ring.create(arena, stages, readers=4 * count, writers=writers), v),
+            TileRing(Ring.create(arena, stages, readers, writers), k),
+            TileRing(Ring.create(arena, stages, readers, writers), v),
+            ones,
             out,
             arena.take(stages * SCALE_BYTES) if variant.format else None,
         )
+
+    def fill_ones(self, variant: Variant) -> None:
+        for stage in range(self.v.ring.stages if variant.format else 0):
+            self.v.first.nth(stage).from_row(variant.dim_v).fill(
+                ONES, WORD_OF_ONES["e4m3"], when=Boolean(True)
+            )
+        if self.ones:
+            self.ones.fill(STEP, WORD_OF_ONES[variant.dtype], when=Boolean(True))
 
     def clear_idle_rows(self, variant: Variant, tiling: Tiling, packing: Packing) -> None:
         """Heads that do not divide 64 leave rows of Q that no load fills. Junk there alarms the softmax."""

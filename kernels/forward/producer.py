@@ -16,6 +16,8 @@ from flash3.kernels.forward.sources import Blocks, Queries
 from flash3.kernels.hopper.dsl import jit
 from flash3.kernels.hopper.ring import Queue, TileRing
 from flash3.kernels.sparse import Sparse
+from flash3.kernels.trace import Tracer, watch
+from flash3.kernels.trace_format import Phase
 from flash3.kernels.work import Dispatcher, Partition, Share, Work
 
 
@@ -53,6 +55,10 @@ class Producer:
 
         return load_tile
 
+    def watch_blocks(self, tracer: Tracer, work: Work) -> None:
+        blocks = self.sparse.start(work) if self.sparse else work.blocks(self.tiling.block_keys)
+        watch(tracer, {Phase.K_LANDED: self.buffers.k.ring, Phase.V_LANDED: self.buffers.v.ring}, blocks)
+
     def _announce(self, dispatcher: Dispatcher) -> Work:
         work = dispatcher.claim()
         size = self.tiling.block_keys
@@ -65,6 +71,8 @@ class Producer:
     def load_blocks(self, source: Constexpr[Blocks], work: Work) -> None:
         """Last block first: it is the one that the mask cuts, and near keys tend to hold the maximum."""
         size = self.tiling.block_keys
+        if cutlass.const_expr(not self.tiling.specialised):
+            return
         if cutlass.const_expr(self.sparse is None):
             for block in cutlass.range(work.blocks(size) - 1, -1, -1, unroll=1):
                 source.load(work, work.begin + block * size)

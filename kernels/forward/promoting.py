@@ -19,6 +19,7 @@ from flash3.kernels.hopper.gemm import Gemm
 from flash3.kernels.quant.casts import codes_to_operand
 from flash3.kernels.quant.scales import Scales
 from flash3.kernels.quant.softmax import BlockSoftmax
+from flash3.kernels.trace_format import Phase
 
 CHUNK = {1: 136, 2: 136, 3: 72}  # columns of P V that fit in the registers, by warpgroups
 
@@ -45,11 +46,12 @@ class Promoting(Consumer):
 
     @jit
     def step(self, visit: Visit, block: Int32, width: Constexpr[int], opens: Constexpr[bool]) -> None:
-        self.buffers.k.wait()
+        self.wait_for_k()
         qk = self.issue_qk(width)
         k_scale, v_scale = self.scales.of_stage()
         stop = self.stop(visit, block)
         qk.wait()
+        self.tracer.mark(Phase.SOFTMAX)
         s = qk.result
         if cutlass.const_expr(self.variant.format == "int8"):
             s.assign([Float32(score.bitcast(Int32)) for score in s.values()])
@@ -57,7 +59,8 @@ class Promoting(Consumer):
         self.release_qk(block, opens)
         self.score(s, visit, stop)
 
-        self.turns.take(visit.in_turns)
+        self.take_turn(visit)
+        self.tracer.mark(Phase.SOFTMAX)
         weights = self.softmax.update(s, units, self.o)
         p = codes_to_operand(s)
         self.turns.give(visit.in_turns)
@@ -99,12 +102,15 @@ class Promoting(Consumer):
         for start, stop in pairwise(i * eights // count * 8 for i in range(count + 1)):
             chunk = Gemm(Accumulator.allocate(stop - start), "e4m3", keys // 2)
             # Waiting anew keeps ptxas from starting a product early, in registers that it lacks.
-            chunk.issue(p, self.buffers.v.wait().from_row(start).T)
+            v = self.wait_for_v()
+            self.tracer.mark(Phase.PV)
+            chunk.issue(p, v.from_row(start).T)
             chunk.wait()
             self.o.add(start, chunk.result, factors)
         return [chunk.result.row(half)[-1] for half in HALVES]
 
     def _write(self) -> None:
+        self.tracer.mark(Phase.OUTPUT)
         work, normalisers = self.buffers.queue.recall(0), registers(2, Float32)
         share = self.share(work)
         box = work.target(share)

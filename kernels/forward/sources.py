@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from cutlass import Int32
+from cutlass import Constexpr, Int32
 
 from flash3.kernels.hopper.ring import TileRing
 from flash3.kernels.hopper.tma import Box, Tma
 from flash3.kernels.quant.format import KEY_BLOCK
 from flash3.kernels.quant.scales import Scales
 from flash3.kernels.sequence import Slots
+from flash3.kernels.trace import Tracer
+from flash3.kernels.trace_format import Phase
 from flash3.kernels.work import Work
 
 
@@ -53,6 +55,19 @@ class TransposedValues(Rows):
     def load(self, work: Work, key: Int32) -> None:
         box = Box(_slot(self.slots, work, key), Int32(0), work.head_kv, self.tma.layout.rows)
         self.tma.load(self.tiles, box)
+
+
+@dataclass(frozen=True)
+class Marked:
+    """Any source, with each load's start in the trace."""
+
+    source: Blocks
+    tracer: Tracer
+    phase: Constexpr[Phase]
+
+    def load(self, work: Work, key: Int32) -> None:
+        self.source.load(work, key)
+        self.tracer.mark(self.phase)
 
 
 def _slot(slots: Slots, work: Work, key: Int32) -> Int32:

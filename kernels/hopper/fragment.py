@@ -89,6 +89,10 @@ class Accumulator:
         copy.assign(self.values())
         return copy
 
+    def left(self, columns: int) -> "Accumulator":
+        """The same registers, but only the first columns."""
+        return Accumulator(self.data, columns)
+
     def values(self) -> list[Float32]:
         return [self.data[i] for i in range(self.columns // 2)]
 
@@ -104,7 +108,7 @@ class Accumulator:
         for i, value in zip(self._indices(half), values, strict=True):
             self.data[i] = value
 
-    def scale_rows(self, factors: cute.Tensor) -> None:
+    def scale_rows(self, factors: cute.Tensor | Sequence[Float32]) -> None:
         for half in HALVES:
             factor = factors[half]
             self.set_row(half, [value * factor for value in self.row(half)])

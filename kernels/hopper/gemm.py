@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cutlass import Constexpr, Float32, Int32
 
-from flash3.kernels.config import PANEL, STEP
+from flash3.kernels.config import ONES, PANEL, STEP
 from flash3.kernels.hopper.dsl import ptx, vector
 from flash3.kernels.hopper.fragment import Accumulator, Packed
 from flash3.kernels.hopper.tile import ROW_BYTES, Tile
@@ -25,10 +25,14 @@ def _descriptor(tile: Tile) -> Int32:
     return (tile.address >> 4) + (tile.panel_bytes >> 4 << 16)
 
 
-def _advance(name: str, operand: int, tile: Tile, depth: int, along_rows: bool) -> str:
-    """PTX that points the descriptor `name` at a depth of the product."""
+def _offset(tile: Tile, depth: int, along_rows: bool) -> int:
+    """What moves a descriptor to a depth of the product."""
     offset = depth * ROW_BYTES if along_rows else depth // PANEL * tile.panel_bytes + depth % PANEL * 2
-    return f"add.s32 low, ${operand}, {offset >> 4}; mov.b64 {name}, {{low, {DESCRIPTOR_HIGH}}};"
+    return offset >> 4
+
+
+def _point(name: str, operand: int, offset: int) -> str:
+    return f"add.s32 low, ${operand}, {offset}; mov.b64 {name}, {{low, {DESCRIPTOR_HIGH}}};"
 
 
 @dataclass(frozen=True)
@@ -36,18 +40,20 @@ class Gemm:
     """result = a @ b, or result += a @ b, over `depth` columns of a and rows of b.
 
     Depths count 16 bits, as a Tile's columns do. The result of an int8 product holds the bits of integers.
+    With `ones`, a tile that lies after b in memory, the result's last columns are the sums of a's rows.
     """
 
     result: Accumulator
     dtype: Constexpr[str]
     depth: Constexpr[int]
     accumulate: Constexpr[bool] = False
+    ones: Tile | None = None
 
     def issue(self, a: Tile | Packed, b: Tile, until: Int32 | None = None, stops: Sequence[int] = ()) -> None:
         """Starts the product: to the first of `stops` that is at least `until`, or else to the full depth."""
         count, stops = self.result.columns // 2, [stop for stop in stops if stop < self.depth]
         left = a.words(self.depth) if isinstance(a, Packed) else [_descriptor(a)]
-        inputs = [_descriptor(b), *left, *([until] if stops else [])]
+        inputs = [*self._descriptors(b), *left, *([until] if stops else [])]
         # Each depth gets a chain of its own: ptxas pads a chain that can be left halfway.
         lines = [".reg .b32 low; .reg .b64 a, b; .reg .pred short;"]
         for stop in stops:
@@ -65,21 +71,38 @@ class Gemm:
         # Passing the result through keeps the compiler from reading it any sooner.
         self.result.assign(ptx(f"wgmma.wait_group.sync.aligned {pending};", updates=self.result.values()))
 
+    def _descriptors(self, b: Tile) -> list[Int32]:
+        """If b is one panel, the ones pass for its second. Otherwise they take WGMMAs of their own."""
+        if self.ones and b.columns == PANEL:
+            return [(b.address >> 4) + (self.ones.address - b.address >> 4 << 16)]
+        return [_descriptor(tile) for tile in (b, self.ones) if tile]
+
+    def _parts(self, b: Tile, at: int) -> list[tuple[int, int, int]]:
+        """For each descriptor: its first column of the result, its width, and its offset at this depth."""
+        columns, offset = self.result.columns, _offset(b, at, not b.transposed)
+        if not self.ones:
+            return [(0, columns, offset)]
+        if b.columns == PANEL:
+            return [(0, columns, offset - (offset << 16))]  # the ones stay where they are
+        return [(0, columns - ONES, offset), (columns - ONES, ONES, 0)]
+
     def _chain(self, a: Tile | Packed, b: Tile, depth: int) -> Iterator[str]:
-        """The operands are the result, b's descriptor, and a's descriptor or registers."""
-        count = self.result.columns // 2
-        shape = f"m64n{self.result.columns}{SHAPES[self.dtype]}"
+        """The operands are the result, the right descriptors, and a's descriptor or registers."""
+        right = self.result.columns // 2
+        left = right + len(self._parts(b, 0))
         options = {"int8": 1, "e4m3": 3}.get(self.dtype)  # 8 bits cannot be transposed, nor integers negated
         yield "wgmma.fence.sync.aligned;"
         for at in range(0, depth, STEP):
-            yield _advance("b", count, b, at, not b.transposed)
             if isinstance(a, Packed):
-                source, transposes = vector(count + 1 + at // 4, 4), [not b.transposed]
+                source, transposes = vector(left + at // 4, 4), [not b.transposed]
             else:
                 source, transposes = "a", [a.transposed, not b.transposed]
-                yield _advance("a", count + 1, a, at, a.transposed)
+                yield _point("a", left, _offset(a, at, a.transposed))
             flags = ", ".join(
                 str(int(flag)) for flag in (self.accumulate or at > 0, 1, 1, *transposes)[:options]
             )
-            yield f"wgmma.mma_async.sync.aligned.{shape} {vector(0, count)}, {source}, b, {flags};"
+            for i, (first, width, offset) in enumerate(self._parts(b, at)):
+                shape, result = f"m64n{width}{SHAPES[self.dtype]}", vector(first // 2, width // 2)
+                yield _point("b", right + i, offset)
+                yield f"wgmma.mma_async.sync.aligned.{shape} {result}, {source}, b, {flags};"
         yield "wgmma.commit_group.sync.aligned;"

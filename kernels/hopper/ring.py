@@ -61,6 +61,11 @@ class Ring:
     def wait(self) -> None:
         cute.arch.mbarrier_wait(_barrier(self.full), self._lap)
 
+    def is_full(self) -> Boolean:
+        """Whether `wait` would return at once."""
+        code = "mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2;"
+        return ptx(code, self.full, self._lap, returns=[Boolean])[0]
+
     def wait_behind(self, distance: Int32) -> None:
         """For a writer: waits until what it published this many stages ago is full. At most one lap."""
         cursor = self.cursor[0] - distance

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, cute
 
+from flash3.kernels.config import Tiling
 from flash3.kernels.hopper.dsl import jit, registers, select
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, across_quad, fold
 from flash3.kernels.quant.format import CODES_PER_OCTAVE, TOP_CODE
@@ -27,6 +28,7 @@ from flash3.kernels.softmax import (
     TINY_SCALE,
     exp2,
     normalise,
+    nth_exp2,
     rounded_product,
 )
 
@@ -40,11 +42,14 @@ class BlockSoftmax:
     true_total: cute.Tensor  # this thread's share of it
     needs_lse: Boolean
     headroom: Constexpr[float]  # how far a level may exceed the reference before that moves
+    polynomials: Constexpr[int]
 
     @staticmethod
-    def create(needs_lse: Boolean, lazy: bool) -> "BlockSoftmax":
+    def create(needs_lse: Boolean, tiling: Tiling) -> "BlockSoftmax":
         reference, total, true_total = (registers(2, Float32, 0) for _ in range(3))
-        return BlockSoftmax(reference, total, true_total, needs_lse, HEADROOM * lazy)
+        return BlockSoftmax(
+            reference, total, true_total, needs_lse, HEADROOM * tiling.lazy_rescale, tiling.polynomial_exps
+        )
 
     def begin(self) -> None:
         for half in HALVES:
@@ -86,7 +91,8 @@ class BlockSoftmax:
         self, s: Accumulator, factors: cute.Tensor, peaks: cute.Tensor, offsets: cute.Tensor
     ) -> None:
         for half, weight in enumerate(self._weights(peaks, factors)):
-            terms = (exp2(score * factors[half] - offsets[half]) for score in s.row(half))
+            levels = (score * factors[half] - offsets[half] for score in s.row(half))
+            terms = (nth_exp2(level, i, self.polynomials) for i, level in enumerate(levels))
             self.true_total[half] += weight * sum(terms, Float32(-0.0))
 
     @jit

@@ -178,7 +178,7 @@ class Serving:
         common = Consumer.parts(index, geometry, buffers, at.out, at.lse, staged, terms, variant, tiling)
         return (partial(Latent, relay=relay) if relay else Cached)(
             **common,
-            **Pipelined.state(common["scoring"].unit, variant, tiling),
+            **Pipelined.state(common["scoring"].unit, None, variant, tiling),
             geometry=geometry,
             at=at,
             counters=counters + 4,  # after the tickets'

@@ -52,7 +52,7 @@ class Splitter:
     ) -> "Splitter":
         partition, groups = balance.geometry.partition, balance.tiling.row_groups(balance.variant)
         schedule = Schedule(partition.order, queries, counter, Tally.create(2), ascending=False)
-        tiles = Dispatcher(partition, schedule, cache, registers(1, Int32, 0), groups)
+        tiles = Dispatcher.create(partition, schedule, cache, groups)
         queue = replace(queue, ring=queue.ring.copy(0))  # with a cursor of its own
         return Splitter(tiles, balance, cache, queue, registers(1, Int32, FRESH))
 
