@@ -11,9 +11,11 @@ from flash3.demo import demo, show
 from flash3.dispatch import is_hopper
 from flash3.hopper import store
 from flash3.hopper.precompile import precompile
+from flash3.profiling.ablate import ablate
 from flash3.profiling.accuracy import accuracy
 from flash3.profiling.bench import bench
 from flash3.profiling.profile import profile
+from flash3.profiling.trace import trace
 from flash3.profiling.traffic.command import io
 from flash3.profiling.tune import tune
 
@@ -38,5 +40,5 @@ def info() -> None:
     show(facts)
 
 
-for command in (demo, info, bench, profile, io, tune, accuracy, precompile):
+for command in (demo, info, bench, profile, trace, ablate, io, tune, accuracy, precompile):
     app.command()(command)

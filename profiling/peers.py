@@ -72,10 +72,12 @@ def ours(case: Case, inputs: Inputs, **options: Any) -> Attend:
     return _flash_api(flash3, case, inputs, **inputs.options | options)
 
 
-def ours_quantized(case: Case, inputs: Inputs, precision: str, return_lse: bool = False) -> Attend:
+def ours_quantized(
+    case: Case, inputs: Inputs, precision: str, return_lse: bool = False, **options: Any
+) -> Attend:
     """On operands that are quantised outside the timed call."""
     operands: Any = flash3.quantize(*inputs[:3], precision, cu_seqlens_q=inputs.cu_seqlens)
-    attend = ours(case, inputs, return_lse=return_lse)
+    attend = ours(case, inputs, return_lse=return_lse, **options)
     return lambda q, k, v: attend(*operands)[0] if return_lse else attend(*operands)
 
 

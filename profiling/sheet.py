@@ -21,7 +21,7 @@ class Sheet(NamedTuple):
 
 def wide_console() -> Console:
     """The terminal, or for a file or pipe a width at which no table folds."""
-    return Console() if Console().is_terminal else Console(width=200)
+    return Console() if Console().is_terminal else Console(width=220)
 
 
 def show_sheet(sheet: Sheet, console: Console) -> None:

@@ -1,6 +1,5 @@
 """The `flash3 tune` command."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
@@ -8,19 +7,16 @@ from typing import Annotated
 
 import torch
 import typer
-from rich.console import Console
 from typer import Argument, Option
 
-from flash3.dispatch import is_hopper
 from flash3.hopper import store
 from flash3.profiling import tuning
+from flash3.profiling.command import failure, need_hopper
 from flash3.profiling.neighbours import neighbourhood
 from flash3.profiling.results import Run
 from flash3.profiling.selection import parse_shape
-from flash3.profiling.sheet import Sheet, show_sheet
+from flash3.profiling.sheet import Sheet, show_sheet, wide_console
 from flash3.profiling.workloads import Case, Direction
-
-WORKERS = min(os.cpu_count() or 1, 16)
 
 
 def tune(
@@ -28,42 +24,32 @@ def tune(
     causal: Annotated[bool, Option("--causal", help="Make it causal.")] = False,
     window: Annotated[tuple[int, int], Option(min=-1, help="Its left and right window.")] = (-1, -1),
     fp16: Annotated[bool, Option("--fp16", help="Use FP16 inputs instead of BF16.")] = False,
+    precision: Annotated[str | None, Option(help="fp8 or int8, to tune the 8-bit kernel.")] = None,
     budget: Annotated[int, Option(min=1, help="How many tilings to try, the default included.")] = 48,
-    workers: Annotated[int, Option(min=1, help="Processes that compile.")] = WORKERS,
+    workers: Annotated[int, Option(min=1, help="Processes that compile.")] = tuning.WORKERS,
 ) -> None:
     """Search the forward tilings for a shape, and print the fastest as `tiling=` takes it."""
     try:
         case = replace(parse_shape(shape), causal=causal, window=window)
         case = replace(case, dtype=torch.float16) if fp16 else case
-        variant, default = tuning.default_of(case)
+        variant, default = tuning.default_of(case, precision)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
-    if not _has_hopper():
-        raise _failure("flash3 tune needs a Hopper GPU, and PyTorch finds none.")
+    need_hopper("tune")
     tilings = list(islice(neighbourhood(default, variant), budget))
     typer.echo(f"Compiling, checking and timing {len(tilings)} tilings", err=True)
     try:
-        store.check_writable()
-        failed = tuning.compile_all(variant, tilings, workers)
+        failed = tuning.compile_all([(variant, tiling) for tiling in tilings], workers)
     except (ImportError, OSError, RuntimeError) as error:
-        raise _failure(f"Cannot fill {store.directory()}: {error}") from error
-    runs, final = tuning.race(case, [x for x in tilings if x not in failed], default)
+        raise failure(f"Cannot fill {store.directory()}: {error}") from error
+    runs, final = tuning.race(case, [x for x in tilings if x not in failed], default, precision)
     runs |= {tuning.spelled(tiling): run for tiling, run in failed.items()}
-    console = Console() if Console().is_terminal else Console(width=220)
+    console = wide_console()
     show_sheet(_ranking(f"Forward, {case.shape}", case, runs, tuning.spelled(default)), console)
     if not final:
-        raise _failure("No tiling gave a right answer.")
+        raise failure("No tiling gave a right answer.")
     show_sheet(_ranking("The fastest, timed again", case, final, tuning.spelled(default)), console)
     typer.echo(f"\ntiling={next(iter(final))}")
-
-
-def _has_hopper() -> bool:
-    return torch.cuda.is_available() and is_hopper(torch.device("cuda", torch.cuda.current_device()))
-
-
-def _failure(message: str) -> typer.Exit:
-    typer.echo(message, err=True)
-    return typer.Exit(1)
 
 
 def _ranking(title: str, case: Case, runs: Mapping[str, Run], default: str) -> Sheet:

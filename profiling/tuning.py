@@ -1,37 +1,63 @@
 """Compiles, checks and times forward tilings on one case."""
 
 import multiprocessing
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import fields, replace
+from typing import Any
 
-import torch
-
-from flash3.arguments import Options, to_lengths, to_problem
+from flash3 import dispatch
+from flash3.arguments import Options
+from flash3.extras import to_extras
+from flash3.hopper import store
 from flash3.hopper import tiling as table
 from flash3.hopper.path import attention_variant
 from flash3.kernels.config import Tiling, Variant
-from flash3.profiling.check import TOLERANCE, Reference
+from flash3.profiling.check import TOLERANCE, TOLERANCE_8BIT, Output, Reference
 from flash3.profiling.contest import audit, bind, refusal
-from flash3.profiling.peers import ours
+from flash3.profiling.peers import ours, ours_quantized
 from flash3.profiling.results import Run
 from flash3.profiling.timing import time_interleaved
-from flash3.profiling.workloads import Case, Direction
+from flash3.profiling.workloads import Case, Direction, Inputs
 
+WORKERS = min(os.cpu_count() or 1, 16)
 FINALISTS = 4
 FINAL_SAMPLES = 11
 
 
-def default_of(case: Case) -> tuple[Variant, Tiling]:
+def default_of(case: Case, precision: str | None = None) -> tuple[Variant, Tiling]:
     """The kernel that the case gets with no `tiling=`. Needs no GPU."""
-    q, k, v = (
-        torch.empty(len(case.lengths), case.longest, *head, dtype=case.dtype, device="meta")
-        for head in ((case.heads, case.dim), (case.heads_kv, case.dim), (case.heads_kv, case.dim_v))
-    )
-    options = Options(None, case.causal, case.window, deterministic=False, tiling=None)
-    problem = to_problem(q, k, v, to_lengths(k, None, None, None, None), options)
+    q, k, v, *_, terms = replace(case, lengths=(1,) * len(case.lengths), ragged=False).inputs("cpu")
+    softcap, dropout_p = terms.pop("softcap", 0.0), terms.pop("dropout_p", 0.0)
+    options = Options(None, case.causal, case.window, False, None, precision, 0, softcap, dropout_p)
+    problem = dispatch.plan(q, k, v, dispatch.DENSE, options, to_extras(**terms)).problem
     variant = attention_variant(problem)
     return variant, table.forward_tiling(variant, problem.sliding)
+
+
+def changed(tiling: Tiling, changes: str) -> Tiling:
+    """With the fields that a text such as "pingpong=False,stages=2" gives."""
+    for change in filter(None, changes.split(",")):
+        name, _, text = (word.strip() for word in change.partition("="))
+        if name not in vars(tiling):
+            raise ValueError(f"a Tiling has no field {name!r}; choose from {', '.join(vars(tiling))}")
+        switch = isinstance(getattr(tiling, name), bool)
+        if not (text.lower() in ("true", "false") if switch else text.isdecimal()):
+            raise ValueError(f"{name} takes {'True or False' if switch else 'an integer'}, got {text!r}")
+        field: dict[str, Any] = {name: text.lower() == "true" if switch else int(text)}
+        tiling = replace(tiling, **field)
+    return tiling
+
+
+def call_of(case: Case, inputs: Inputs, tiling: Tiling, precision: str | None = None) -> Callable[[], Output]:
+    """The public forward call. In 8 bits its operands are quantised beforehand."""
+    attend = (
+        ours_quantized(case, inputs, precision, tiling=tiling)
+        if precision
+        else ours(case, inputs, tiling=tiling)
+    )
+    return bind(attend, case, inputs, Direction.FORWARD)
 
 
 def spelled(tiling: Tiling) -> str:
@@ -40,29 +66,32 @@ def spelled(tiling: Tiling) -> str:
     return f"flash3.Tiling({', '.join(f'{field.name}={x}' for field, x in given if x != field.default)})"
 
 
-def compile_all(variant: Variant, tilings: Sequence[Tiling], workers: int) -> dict[Tiling, Run]:
-    """Fills the disk cache, and returns a note for each tiling that did not compile."""
+def compile_all(kernels: Sequence[tuple[Variant, Tiling]], workers: int) -> dict[Tiling, Run]:
+    """Fills the disk cache with forward kernels, and returns a note for each tiling that did not compile."""
     from flash3.hopper import cache
     from flash3.kernels.forward.kernel import Forward
 
-    missing = [tiling for tiling in tilings if not cache.holds(Forward(variant, tiling))]
+    store.check_writable()
+    missing = [kernel for kernel in kernels if not cache.holds(Forward(*kernel))]
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        futures = {tiling: pool.submit(_compile, variant, tiling) for tiling in missing}
+        futures = {tiling: pool.submit(_compile, variant, tiling) for variant, tiling in missing}
     return {tiling: Run(note=note) for tiling, future in futures.items() if (note := future.result())}
 
 
-def race(case: Case, tilings: Sequence[Tiling], default: Tiling) -> tuple[dict[str, Run], dict[str, Run]]:
+def race(
+    case: Case, tilings: Sequence[Tiling], default: Tiling, precision: str | None
+) -> tuple[dict[str, Run], dict[str, Run]]:
     """All tilings' runs by spelling, and those of a longer final between the fastest and the default.
 
     The fastest of many noisy times is likely a lucky one, so the final's are measured afresh.
     """
     inputs = case.inputs()
     reference = Reference(case, inputs, Direction.FORWARD)
-    calls = {spelled(x): bind(ours(case, inputs, tiling=x), case, inputs, Direction.FORWARD) for x in tilings}
+    calls = {spelled(x): call_of(case, inputs, x, precision) for x in tilings}
     runs: dict[str, Run] = {}
     for name, call in calls.items():
         try:
-            runs[name] = audit(call, case, reference, TOLERANCE)
+            runs[name] = audit(call, case, reference, TOLERANCE_8BIT if precision else TOLERANCE)
         except Exception as error:
             runs[name] = refusal(error)
 

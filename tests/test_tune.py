@@ -6,7 +6,7 @@ from itertools import islice
 import pytest
 
 import flash3
-from flash3.profiling import contest, peers, tune, tuning
+from flash3.profiling import command, contest, peers, tuning
 from flash3.profiling.neighbours import neighbourhood
 from flash3.profiling.results import Run
 from flash3.profiling.selection import parse_shape
@@ -40,9 +40,9 @@ def test_the_fastest_right_tiling_wins(monkeypatch, tmp_path):
         return lambda *qkv: peers.ours(case, inputs)(*qkv) * (2 if tiling == wrong else 1)
 
     monkeypatch.setenv("FLASH3_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(Case, "inputs", lambda case: inputs(case, "cpu"))
+    monkeypatch.setattr(Case, "inputs", lambda case, _="": inputs(case, "cpu"))
     monkeypatch.setattr(contest, "with_peak_memory", lambda call: (call(), 0))
-    monkeypatch.setattr(tune, "_has_hopper", lambda: True)
+    monkeypatch.setattr(command, "has_hopper", lambda: True)
     monkeypatch.setattr(tuning, "ours", ours)
     monkeypatch.setattr(tuning, "compile_all", lambda *_: {broken: Run(note="did not compile")})
     monkeypatch.setattr(tuning, "time_interleaved", lambda calls, _: {name: times[name] for name in calls})
@@ -59,5 +59,5 @@ def test_bad_arguments_are_refused(arguments):
 
 
 def test_another_device_is_refused(monkeypatch):
-    monkeypatch.setattr(tune, "_has_hopper", lambda: False)
+    monkeypatch.setattr(command, "has_hopper", lambda: False)
     assert "needs a Hopper GPU" in invoke("tune", "1,64,2,64").stderr
