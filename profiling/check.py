@@ -29,7 +29,7 @@ class Sample(NamedTuple):
 
     def of(self, tensor: Tensor) -> Tensor:
         """This sample's part of any input, output or gradient, as float64 (heads, rows, dim)."""
-        rows = tensor.detach().flatten(0, -3)[self.start : self.stop]
+        rows = tensor.detach()[self.sequence if tensor.dim() == 4 else slice(self.start, self.stop)]
         return rows.chunk(self.heads_kv, dim=1)[self.head].transpose(0, 1).double()
 
     def of_term(self, term: Tensor) -> Tensor:
@@ -123,8 +123,9 @@ def _exact(
 
 def _bias(case: Case, inputs: Inputs, sample: Sample, rows: slice) -> Tensor:
     """All that is added to these rows' capped scores, with -inf for a hidden key."""
-    keys = torch.arange(sample.stop - sample.start, device=inputs.q.device)
-    queries = keys[rows, None]
+    length, device = sample.stop - sample.start, inputs.q.device
+    keys = torch.arange(case.cross_keys or length, device=device)
+    queries = torch.arange(length, device=device)[rows, None]
     seen, bias = case.sees(queries, keys), torch.zeros_like(keys, dtype=torch.float64)
     if (slopes := inputs.options.get("alibi_slopes")) is not None:
         bias = bias - sample.of_term(slopes.view(1, -1, 1, 1)).double() * (queries - keys).abs()

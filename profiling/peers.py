@@ -92,7 +92,7 @@ def standard(case: Case, inputs: Inputs, capped: bool = True) -> Attend:
     """Two matmuls around a softmax, with the scores in memory."""
     _terms(inputs)
     refuse(case.ragged, "no ragged batches")
-    score_bytes = len(case.lengths) * case.heads * case.longest**2 * case.dtype.itemsize
+    score_bytes = len(case.lengths) * case.heads * case.longest * case.most_keys * case.dtype.itemsize
     refuse(capped and score_bytes > MAX_SCORE_BYTES, f"scores would take over {MAX_SCORE_BYTES >> 30} GiB")
     positions = torch.arange(case.longest, device=inputs.q.device)
     hidden = ~case.sees(positions[:, None], positions) if case.masked else None
@@ -111,7 +111,7 @@ def fa2(case: Case, inputs: Inputs) -> Attend:
     """PyTorch's flash backend, through the operator under SDPA, which adds windows and ragged batches."""
     dropout_p = _terms(inputs, "dropout_p").get("dropout_p", 0.0)
     refuse(case.dim != case.dim_v, "no unequal head dims")
-    lengths = (inputs.cu_seqlens, inputs.cu_seqlens, case.longest, case.longest)
+    lengths = (inputs.cu_seqlens, inputs.cu_seqlens, case.longest, case.most_keys)
     window = {"window_size_left": case.window[0], "window_size_right": case.window[1]}
     forward = torch.ops.aten._flash_attention_forward
     return lambda q, k, v: forward(q, k, v, *lengths, dropout_p, case.causal, False, **window)[0]

@@ -4,7 +4,7 @@ import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from itertools import accumulate, product
 from typing import Any, NamedTuple
@@ -58,6 +58,7 @@ class Workload(ABC):
     dim_v: int
     causal: bool = False
     dtype: torch.dtype = torch.bfloat16
+    heads_first: bool = field(default=False, kw_only=True)  # tensors are views of (B, H, S, D) ones
 
     @property
     def longest(self) -> int:
@@ -68,6 +69,13 @@ class Workload(ABC):
     def directions(self) -> tuple[Direction, ...]:
         """The passes that are worth timing."""
 
+    def _laid_out(self, normal: Callable[..., Tensor], *sizes: int) -> Tensor:
+        """A tensor whose sizes end in (rows, heads, dim), with the case's strides."""
+        if not self.heads_first:
+            return normal(*sizes)
+        *batch, rows, heads, dim = sizes
+        return normal(*batch, heads, rows, dim).transpose(-3, -2)
+
     def _describe(self, ragged: bool, *features: str) -> str:
         count = len(self.lengths)
         parts = [
@@ -77,18 +85,29 @@ class Workload(ABC):
             "causal" if self.causal else "",
             *features,
             "fp16" if self.dtype == torch.float16 else "",
+            "heads first" if self.heads_first else "",
         ]
         return ", ".join(filter(None, parts))
 
 
 @dataclass(frozen=True)
 class Case(Workload):
-    """One self-attention problem."""
+    """One attention problem. `lengths` count the queries, and in self-attention the keys too."""
 
     window: tuple[int, int] = (-1, -1)
     ragged: bool = False
     deterministic: bool = False
     terms: Terms = PLAIN
+    cross_keys: int | None = None  # of each sequence, in cross-attention
+    only: Direction | None = None  # the one pass that the case stands for
+
+    def __post_init__(self) -> None:
+        if self.cross_keys and (self.masked or self.ragged or self.terms != PLAIN):
+            raise ValueError("a cross-attention case must be dense, with no mask or other term")
+
+    @property
+    def most_keys(self) -> int:
+        return self.cross_keys or self.longest
 
     @property
     def eight_bit(self) -> bool:
@@ -97,6 +116,8 @@ class Case(Workload):
     @property
     def directions(self) -> tuple[Direction, ...]:
         """Determinism changes only the backward pass, and 8 bits only the forward."""
+        if self.only:
+            return (self.only,)
         if self.eight_bit:
             return (Direction.FORWARD,)
         return (Direction.BACKWARD,) if self.deterministic else tuple(Direction)
@@ -116,13 +137,14 @@ class Case(Workload):
     @property
     def reach(self) -> tuple[int, int]:
         """How many keys a query can see before and after its own."""
-        left, right = (side if side >= 0 else self.longest for side in self.window)
+        left, right = (side if side >= 0 else max(self.longest, self.most_keys) for side in self.window)
         return left, 0 if self.causal else right
 
     @property
     def shape(self) -> str:
         return self._describe(
             self.ragged,
+            f"Sk {self.cross_keys}" if self.cross_keys else "",
             f"window {self.window}" if self.windowed else "",
             *self.terms.labels,
             "deterministic" if self.deterministic else "",
@@ -136,6 +158,8 @@ class Case(Workload):
 
     def pairs(self) -> int:
         """Visible (query, key) pairs of all heads. Padding and layouts are for cases with no other mask."""
+        if self.cross_keys:
+            return self.heads * sum(self.lengths) * self.cross_keys
         if self.terms.key_lengths:
             return self.heads * self.longest * sum(self.terms.key_lengths)
         if self.terms.sparse:
@@ -153,10 +177,11 @@ class Case(Workload):
 
     def traffic(self, direction: Direction) -> int:
         """Bytes of q, k and v without padding, out and a bias, each moved once; backward, gradients too."""
+        query_rows = self.heads * sum(self.lengths)
+        key_rows = self.heads_kv * sum(self.cross_keys or length for length in self.lengths)
+        elements = (query_rows + key_rows) * (self.dim + self.dim_v)
         if self.eight_bit:  # out is in 16 bits
-            rows = self.heads * (self.dim + 2 * self.dim_v) + self.heads_kv * (self.dim + self.dim_v)
-            return sum(self.lengths) * rows
-        elements = sum(self.lengths) * (self.heads + self.heads_kv) * (self.dim + self.dim_v)
+            return elements + query_rows * self.dim_v
         padding = sum(self.longest - keys for keys in self.terms.key_lengths)
         bias = self.terms.bias * self.heads * self.longest**2
         moved = elements - padding * self.heads_kv * (self.dim + self.dim_v) + bias
@@ -171,11 +196,12 @@ class Case(Workload):
         """Standard normal tensors, the same on every call."""
         normal = normal_source(self.dtype, device)
         rows = (sum(self.lengths),) if self.ragged else (len(self.lengths), self.longest)
+        key_rows = rows if self.ragged else (len(self.lengths), self.most_keys)
         return Inputs(
-            q=normal(*rows, self.heads, self.dim),
-            k=normal(*rows, self.heads_kv, self.dim),
-            v=normal(*rows, self.heads_kv, self.dim_v),
-            dout=normal(*rows, self.heads, self.dim_v),
+            q=self._laid_out(normal, *rows, self.heads, self.dim),
+            k=self._laid_out(normal, *key_rows, self.heads_kv, self.dim),
+            v=self._laid_out(normal, *key_rows, self.heads_kv, self.dim_v),
+            dout=self._laid_out(normal, *rows, self.heads, self.dim_v),
             cu_seqlens=torch.tensor(self.offsets, dtype=torch.int32, device=device) if self.ragged else None,
             options=self.terms.options(self.heads, self.longest, normal, device),
         )

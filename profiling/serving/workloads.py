@@ -91,13 +91,12 @@ class CacheCase(Workload):
         table = self._page_table(device)
         slots = (batch, self.longest) if table is None else (table.numel(), self.page_size)
         widths = [self.dim_v + self.dim] if self.latent else [self.dim, self.dim_v]
-        buffers = [
-            normal(*slots, self.heads_kv, width).to(E4M3 if self.e4m3 else self.dtype) for width in widths
-        ]
+        stored = E4M3 if self.e4m3 else self.dtype
+        buffers = [self._laid_out(normal, *slots, self.heads_kv, width).to(stored) for width in widths]
         spares = range(math.ceil(ROTATION_BYTES / self.cache_bytes()) - 1)
         copies = [buffers, *([buffer.clone() for buffer in buffers] for _ in spares)]
         return CacheInputs(
-            q=normal(batch, self.queries, self.heads, self.dim),
+            q=self._laid_out(normal, batch, self.queries, self.heads, self.dim),
             caches=[(copy[0][..., -self.dim :], copy[-1][..., : self.dim_v]) for copy in copies],
             cache_seqlens=torch.tensor(self.lengths, dtype=torch.int32, device=device),
             page_table=table,
