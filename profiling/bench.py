@@ -16,10 +16,11 @@ from typer import Argument, Option
 
 from flash3.profiling import latency
 from flash3.profiling.contest import contest
+from flash3.profiling.drawn import COUNT, DRAWN, SEED
 from flash3.profiling.peers import lineup
 from flash3.profiling.report import markdown, one_line, show
 from flash3.profiling.results import TRANSFORMERS, Report
-from flash3.profiling.selection import COMPARISONS, Job, parse_shape, select, underlying_jobs
+from flash3.profiling.selection import COMPARISONS, Job, jobs_of, parse_shape, select, underlying_jobs
 from flash3.profiling.serving.contest import cache_contest
 from flash3.profiling.warming import warm_caches
 from flash3.profiling.workloads import Case, Direction
@@ -48,7 +49,7 @@ def bench(
         list[str] | None,
         Argument(
             help="Groups (long, short, model, varlen, masked, flex, 8bit, decode, serving), cases or "
-            "patterns; else all. The groups interfaces and transformers run only when named."
+            "patterns; else all. The groups drawn, interfaces and transformers run only when named."
         ),
     ] = None,
     passes: Annotated[Passes, Option("--pass", help="Which pass to time.")] = Passes.FORWARD,
@@ -60,6 +61,8 @@ def bench(
         -1,
     ),
     fp16: Annotated[bool, Option("--fp16", help="Use FP16 inputs instead of BF16.")] = False,
+    seed: Annotated[int, Option(min=0, help="Decides the shapes of the group drawn.")] = SEED,
+    count: Annotated[int, Option(min=1, help="How many shapes the group drawn has.")] = COUNT,
     host: Annotated[bool, Option("--host", help="Measure the host time of a small call.")] = False,
     first_call: Annotated[bool, Option("--first-call", help="Measure compiling and cache loading.")] = False,
     warm: Annotated[int, Option(min=0, help="First compile flash3, FA4 and Flex in N processes.")] = 0,
@@ -79,17 +82,16 @@ def bench(
         if load and (cases or shape or host or first_call):
             raise ValueError("--load reports saved results and measures nothing")
         patterns = cases or ([] if shape or host or first_call else ["*"])
+        if DRAWN not in patterns and (seed, count) != (SEED, COUNT):
+            raise ValueError("--seed and --count describe the group drawn, which was not named")
         comparisons = [group for group in COMPARISONS if group in patterns]
         if TRANSFORMERS in comparisons and not find_spec("transformers"):
             raise ValueError("the group transformers needs that package: pip install 'flash3[models]'")
-        chosen = select(*(pattern for pattern in patterns if pattern not in comparisons))
+        chosen = select(
+            *(pattern for pattern in patterns if pattern not in comparisons), seed=seed, count=count
+        )
         chosen += [replace(parse_shape(text), causal=causal, window=window) for text in shape or []]
-        chosen = [replace(case, dtype=torch.float16) if fp16 else case for case in chosen]
-        jobs = [(case, way) for way in directions for case in chosen if way in case.directions]
-        if chosen and not jobs:
-            raise ValueError(
-                "deterministic cases need --pass backward; 8bit, decode and serving --pass forward"
-            )
+        jobs = jobs_of(chosen, directions, fp16)
         named = list(filter(None, peers.split(",")))
         lineup(*named)  # refuses unknown and missing peers
         saved = reduce(Report.merge, map(Report.load, load)) if load else None

@@ -43,10 +43,10 @@ def plot(report: Report, path: Path) -> None:
     sections = report.sections()
     figure = Figure(figsize=(12, 0.8 + 2.3 * len(sections)), layout="constrained")
     panels = figure.subplots(len(sections), squeeze=False)[:, 0]
-    for axes, ((direction, group), results) in zip(panels, sections.items(), strict=True):
+    for axes, ((stage, series), results) in zip(panels, sections.items(), strict=True):
         ratios = score(results)
         verdict = f": {ratios.mean:.2f}x the fastest peer" if ratios else ""
-        axes.set_title(f"{direction.capitalize()}, {group}{verdict}", loc="left", fontsize=11)
+        axes.set_title(f"{stage.capitalize()}, {series}{verdict}", loc="left", fontsize=11)
         _bars(axes, results)
     legend = [Patch(color=COLOURS[name], label=name) for name in _timed(report.results)]
     figure.legend(handles=legend, loc="outside upper center", ncols=8, frameon=False)
@@ -68,9 +68,8 @@ def plot_overview(report: Report, path: Path) -> None:
         axes.plot([place - 0.3, place + 0.3], [ratios.mean] * 2, color="black", linewidth=1.5)
         axes.text(place, max(dots) + 0.06, f"{ratios.mean:.2f}x", ha="center", fontsize=10)
     axes.axhline(1, color="dimgray", linewidth=0.8, linestyle="--")
-    axes.set_xticks(
-        range(len(columns)), [f"{group}\n{direction}" for direction, group in columns], fontsize=9
-    )
+    labels = ["\n".join([*re.split(r" (?=\()", series), stage]) for stage, series in columns]
+    axes.set_xticks(range(len(columns)), labels, fontsize=9)
     axes.set_ylabel("Fastest peer's time over flash3's")
     axes.margins(x=0.01, y=0.1)
     axes.spines[["top", "right"]].set_visible(False)

@@ -23,9 +23,9 @@ COMPARISON_HEADINGS = {
 
 
 def sheets(report: Report) -> Iterator[Sheet]:
-    for (direction, group), results in report.sections().items():
-        yield _cases(f"{direction.capitalize()}, {group}", results)
-        if group == EIGHT_BIT:
+    for (stage, series), results in report.sections().items():
+        yield _cases(f"{stage.capitalize()}, {series}", results)
+        if results[0].group == EIGHT_BIT:
             yield from _eight_bit_ratios(results)
     yield from _terms_summary(report.results)
     yield from serving_summary(report.results)
@@ -56,7 +56,12 @@ def markdown(report: Report) -> str:
 def one_line(result: Result) -> str:
     times = ", ".join(f"{name} {_time(run)}" for name, run in result.runs.items())
     ratio = f"; ratio {result.ratio:.2f}" if result.ratio else ""
-    return f"{result.direction} {result.case}: {times} µs{ratio}"
+    return f"{result.stage} {_label(result)}: {times} µs{ratio}"
+
+
+def _label(result: Result) -> str:
+    """The case's name, and the shape of a drawn one."""
+    return result.case if result.seed is None else f"{result.case} ({result.shape})"
 
 
 def _cases(title: str, results: Sequence[Result]) -> Sheet:
@@ -64,7 +69,7 @@ def _cases(title: str, results: Sequence[Result]) -> Sheet:
     standings = [_standing(result) for result in results]
     header = ["Case", *(f"{name} µs" for name in names), *standings[0]]
     rows = [
-        [result.case, *(_time(result.runs.get(name)) for name in names), *standing.values()]
+        [_label(result), *(_time(result.runs.get(name)) for name in names), *standing.values()]
         for result, standing in zip(results, standings, strict=True)
     ]
     notes = (f"{name}: {run.note}" for result in results for name, run in result.runs.items() if run.note)
@@ -149,12 +154,16 @@ def _terms_summary(results: Sequence[Result]) -> Iterator[Sheet]:
 
 
 def _sets(report: Report) -> Iterator[tuple[str, list[Result]]]:
-    """Each section, and one that has cases with and without terms again with only the latter."""
-    for (direction, group), results in report.sections().items():
-        yield f"{direction} {group}", results
+    """Each section, one that has cases with terms again without them, and each draw as a whole."""
+    draws: dict[str, list[Result]] = {}
+    for (stage, series), results in report.sections().items():
+        yield f"{stage} {series}", results
         if left_out := [result.case for result in results if _has_terms(result)]:
             rest = [result for result in results if not _has_terms(result)]
-            yield f"{direction} {group} without {' and '.join(left_out)}", rest
+            yield f"{stage} {series} without {' and '.join(left_out)}", rest
+        if results[0].seed is not None:
+            draws.setdefault(f"all {series}", []).extend(results)
+    yield from draws.items()
 
 
 def _summary(report: Report) -> Sheet:

@@ -7,6 +7,8 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
+from flash3.profiling.drawn import ticket_of
+from flash3.profiling.serving.workloads import DECODE
 from flash3.profiling.workloads import EIGHT_BIT
 
 # The groups whose results are Comparisons.
@@ -41,6 +43,26 @@ class Result:
     floor_us: float
     runs: dict[str, Run]
     read_bytes: int = 0  # given for cases on a KV cache
+
+    @property
+    def seed(self) -> int | None:
+        """Of a drawn case."""
+        return ticket.seed if (ticket := ticket_of(self.case)) else None
+
+    @property
+    def stage(self) -> str:
+        """The direction, or among drawn cases their third pass."""
+        return DECODE if self.seed is not None and self.read_bytes else self.direction
+
+    @property
+    def series(self) -> str:
+        """The group, with whatever sets this result apart from others of that group."""
+        return self.group if self.seed is None else f"{self.group} (seed {self.seed})"
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for two measurements of one thing. A draw keeps a case even if its shape occurs elsewhere."""
+        return self.direction, self.shape, ticket_of(self.case)
 
     @property
     def times(self) -> dict[str, float]:
@@ -123,10 +145,10 @@ class Report:
     comparisons: list[Comparison] = field(default_factory=list)
 
     def sections(self) -> dict[tuple[str, str], list[Result]]:
-        """The results by (direction, group), forward first."""
+        """The results by (stage, series), forward first."""
         sections: dict[tuple[str, str], list[Result]] = {}
-        for result in sorted(self.results, key=lambda result: result.direction != "forward"):
-            sections.setdefault((result.direction, result.group), []).append(result)
+        for result in sorted(self.results, key=lambda result: result.stage != "forward"):
+            sections.setdefault((result.stage, result.series), []).append(result)
         return sections
 
     def save(self, path: Path) -> None:
@@ -139,7 +161,7 @@ class Report:
         """Both reports as one. A case that is in both takes all its times from the later."""
         if later.machine != self.machine:
             raise ValueError(f"cannot merge results from {self.machine} with results from {later.machine}")
-        results = {(each.direction, each.shape): each for each in self.results + later.results}
+        results = {each.identity: each for each in self.results + later.results}
         host_us, first_call_s = (later.host_us or self.host_us, self.first_call_s | later.first_call_s)
         comparisons = {(each.group, each.case): each for each in self.comparisons + later.comparisons}
         return Report(self.machine, list(results.values()), host_us, first_call_s, list(comparisons.values()))

@@ -1,8 +1,12 @@
 """The cases that a command line asks for."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
+import torch
+
+from flash3.profiling.drawn import COUNT, DRAWN, SEED, draw, drawn_case, ticket_of
 from flash3.profiling.interfaces import compare_interfaces, direct_cases
 from flash3.profiling.models import attention_cases, compare_models
 from flash3.profiling.results import INTERFACES, TRANSFORMERS, Comparison
@@ -24,17 +28,32 @@ def underlying_jobs(groups: Sequence[str]) -> list[Job]:
     return [(case, way) for group in groups for case in shapes[group]() for way in Direction]
 
 
-def select(*patterns: str) -> list[Case | CacheCase]:
-    """The cases whose name or group matches one of the shell-style patterns."""
+def select(*patterns: str, seed: int = SEED, count: int = COUNT) -> list[Case | CacheCase]:
+    """The cases whose name or group matches one of the shell-style patterns. Drawn ones must be named."""
+    found = (draw(seed, count) if pattern == DRAWN else _matches(pattern) for pattern in patterns)
+    return list(dict.fromkeys(case for cases in found for case in cases))
+
+
+def _matches(pattern: str) -> list[Case | CacheCase]:
+    if ticket := ticket_of(pattern):
+        return [drawn_case(ticket)]
     cases = CASES | CACHE_CASES
-    chosen: list[Case | CacheCase] = []
-    for pattern in patterns:
-        found = [case for case in cases.values() if pattern == case.group or fnmatchcase(case.name, pattern)]
-        if not found:
-            groups = dict.fromkeys([*(case.group for case in cases.values()), *COMPARISONS])
-            raise ValueError(f"no case matches {pattern!r}; choose from {', '.join([*groups, *cases])}")
-        chosen += [case for case in found if case not in chosen]
-    return chosen
+    found = [case for case in cases.values() if pattern == case.group or fnmatchcase(case.name, pattern)]
+    if not found:
+        groups = dict.fromkeys([*(case.group for case in cases.values()), *COMPARISONS, DRAWN])
+        names = [*groups, *cases, f"{DRAWN}-SEED-INDEX"]
+        raise ValueError(f"no case matches {pattern!r}; choose from {', '.join(names)}")
+    return found
+
+
+def jobs_of(cases: Sequence[Case | CacheCase], directions: Sequence[Direction], fp16: bool) -> list[Job]:
+    """The cases in these passes and this dtype. Drawn ones come last, and keep their own pass and dtype."""
+    fixed = [replace(case, dtype=torch.float16) if fp16 else case for case in cases if case.group != DRAWN]
+    jobs = [(case, way) for way in directions for case in fixed if way in case.directions]
+    jobs += [(case, way) for case in cases if case.group == DRAWN for way in case.directions]
+    if cases and not jobs:
+        raise ValueError("deterministic cases need --pass backward; 8bit, decode and serving --pass forward")
+    return jobs
 
 
 def parse_shape(text: str) -> Case:
