@@ -42,6 +42,16 @@ class Plan:
     host: bool
     first_calls: Sequence[Direction]
     comparisons: Sequence[str]
+    sustained: bool = False
+
+    def __post_init__(self) -> None:
+        lineup(*self.peers)  # refuses unknown and missing peers
+        if TRANSFORMERS in self.comparisons and not find_spec("transformers"):
+            raise ValueError("the group transformers needs that package: pip install 'flash3[models]'")
+        others = [*(case.name for case, _ in self.jobs if not isinstance(case, Case)), *self.comparisons]
+        if self.sustained and (others or not self.jobs):
+            cause = f"it does not apply to {others[0]}" if others else "none was given"
+            raise ValueError(f"--sustained is for cases of attention with no KV cache, and {cause}")
 
 
 def bench(
@@ -63,6 +73,7 @@ def bench(
     fp16: Annotated[bool, Option("--fp16", help="Use FP16 inputs instead of BF16.")] = False,
     seed: Annotated[int, Option(min=0, help="Decides the shapes of the group drawn.")] = SEED,
     count: Annotated[int, Option(min=1, help="How many shapes the group drawn has.")] = COUNT,
+    sustained: Annotated[bool, Option("--sustained", help="Time each after a second of load.")] = False,
     host: Annotated[bool, Option("--host", help="Measure the host time of a small call.")] = False,
     first_call: Annotated[bool, Option("--first-call", help="Measure compiling and cache loading.")] = False,
     warm: Annotated[int, Option(min=0, help="First compile flash3, FA4 and Flex in N processes.")] = 0,
@@ -79,27 +90,24 @@ def bench(
     try:
         if not shape and (causal or window != (-1, -1)):
             raise ValueError("--causal and --window describe a --shape, and none was given")
-        if load and (cases or shape or host or first_call):
+        if load and (cases or shape or host or first_call or sustained):
             raise ValueError("--load reports saved results and measures nothing")
         patterns = cases or ([] if shape or host or first_call else ["*"])
         if DRAWN not in patterns and (seed, count) != (SEED, COUNT):
             raise ValueError("--seed and --count describe the group drawn, which was not named")
         comparisons = [group for group in COMPARISONS if group in patterns]
-        if TRANSFORMERS in comparisons and not find_spec("transformers"):
-            raise ValueError("the group transformers needs that package: pip install 'flash3[models]'")
         chosen = select(
             *(pattern for pattern in patterns if pattern not in comparisons), seed=seed, count=count
         )
         chosen += [replace(parse_shape(text), causal=causal, window=window) for text in shape or []]
         jobs = jobs_of(chosen, directions, fp16)
         named = list(filter(None, peers.split(",")))
-        lineup(*named)  # refuses unknown and missing peers
+        plan = Plan(jobs, named, warm, host, directions if first_call else [], comparisons, sustained)
         saved = reduce(Report.merge, map(Report.load, load)) if load else None
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
     for path in filter(None, (json, tables, plot, overview)):
         path.parent.mkdir(parents=True, exist_ok=True)
-    plan = Plan(jobs, named, warm, host, directions if first_call else [], comparisons)
     report = saved or _measure(plan, json)
     _publish(report, json, tables)
     _draw(report, plot, overview)
@@ -137,7 +145,7 @@ def _steps(plan: Plan, report: Report, progress: Progress) -> Iterator[None]:
         announce(f"{direction} {case.name}", done, len(plan.jobs))
         names = lineup(*plan.peers, group=case.group)
         if isinstance(case, Case):
-            report.results.append(contest(case, direction, names))
+            report.results.append(contest(case, direction, names, plan.sustained))
         else:
             report.results.append(cache_contest(case, names))
         progress.console.print(one_line(report.results[-1]), highlight=False, soft_wrap=True)

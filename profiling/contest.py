@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from flash3.profiling.check import TOLERANCE, TOLERANCE_8BIT, Output, Reference
+from flash3.profiling.continuous import HostBoundError, time_sustained
 from flash3.profiling.dropout import COARSE_STEP, FINE_STEP, Drawn, drawn_by, rewind
 from flash3.profiling.peers import CONTENDERS, Attend, UnsupportedError, entrants
 from flash3.profiling.results import Result, Run
@@ -16,7 +17,7 @@ from flash3.profiling.timing import time_interleaved, with_peak_memory
 from flash3.profiling.workloads import Case, Direction, Inputs
 
 
-def contest(case: Case, direction: Direction, names: Sequence[str]) -> Result:
+def contest(case: Case, direction: Direction, names: Sequence[str], sustained: bool = False) -> Result:
     """Times the named contenders side by side. One that refuses or is wrong gets a note and no time."""
     inputs = case.inputs()
     shared = None if case.terms.dropout_p else Reference(case, inputs, direction)
@@ -38,9 +39,13 @@ def contest(case: Case, direction: Direction, names: Sequence[str]) -> Result:
                 calls[name] = call
         except Exception as error:  # each peer refuses in its own way
             runs[name] = refusal(error)
-    runs |= {name: replace(runs[name], us=us) for name, us in time_interleaved(calls).items()}
+    try:
+        times = time_sustained(calls) if sustained else time_interleaved(calls)
+        runs |= {name: replace(runs[name], us=us) for name, us in times.items()}
+    except HostBoundError as error:  # a ratio to the remaining peers would flatter flash3
+        runs |= {name: replace(runs[name], note=str(error)) for name in calls}
     flops, floor_us = case.flops(direction), case.floor_us(direction)
-    return Result(case.name, case.group, case.shape, direction, flops, floor_us, runs)
+    return Result(case.name, case.group, case.shape, direction, flops, floor_us, runs, sustained=sustained)
 
 
 def bind(attend: Attend, case: Case, inputs: Inputs, direction: Direction) -> Callable[[], Output]:

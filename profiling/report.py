@@ -61,7 +61,7 @@ def one_line(result: Result) -> str:
 
 def _label(result: Result) -> str:
     """The case's name, and the shape of a drawn one."""
-    return result.case if result.seed is None else f"{result.case} ({result.shape})"
+    return result.marked(result.case if result.seed is None else f"{result.case} ({result.shape})")
 
 
 def _cases(title: str, results: Sequence[Result]) -> Sheet:
@@ -88,7 +88,8 @@ def _eight_bit_ratios(results: Sequence[Result]) -> Iterator[Sheet]:
     for title, rivals in ((FP8_PEER, peers & {FP8_PEER}), ("The fastest 16-bit peer", peers - {FP8_PEER})):
         if rivals:
             rows = [[label, *(_ratio(each, form, rivals) for form in forms)] for label, each in sets.items()]
-            yield Sheet(f"{title}'s time over that of each form of flash3", ["Case", *forms], rows)
+            heading = results[0].marked(f"{title}'s time over that of each form of flash3")
+            yield Sheet(heading, ["Case", *forms], rows)
 
 
 def _ratio(results: Sequence[Result], name: str, rivals: set[str]) -> str:
@@ -143,7 +144,7 @@ def _has_terms(result: Result) -> bool:
 
 def _terms_summary(results: Sequence[Result]) -> Iterator[Sheet]:
     """Both passes of each case with terms, side by side."""
-    found = {(result.case, result.direction): _standing(result) for result in results if _has_terms(result)}
+    found = {(_label(each), each.direction): _standing(each) for each in results if _has_terms(each)}
     rows = [
         [case, *(found.get((case, way), {}).get(cell, "-") for way in Direction for cell in ("Ratio", "To"))]
         for case in dict.fromkeys(case for case, _ in found)

@@ -43,6 +43,11 @@ class Result:
     floor_us: float
     runs: dict[str, Run]
     read_bytes: int = 0  # given for cases on a KV cache
+    sustained: bool = False  # timed after a second of load, not in bursts
+
+    def marked(self, label: str) -> str:
+        """Whatever names a sustained result says so."""
+        return f"{label} (sustained)" if self.sustained else label
 
     @property
     def seed(self) -> int | None:
@@ -57,12 +62,12 @@ class Result:
     @property
     def series(self) -> str:
         """The group, with whatever sets this result apart from others of that group."""
-        return self.group if self.seed is None else f"{self.group} (seed {self.seed})"
+        return self.marked(self.group if self.seed is None else f"{self.group} (seed {self.seed})")
 
     @property
     def identity(self) -> tuple[object, ...]:
         """Equal for two measurements of one thing. A draw keeps a case even if its shape occurs elsewhere."""
-        return self.direction, self.shape, ticket_of(self.case)
+        return self.direction, self.shape, self.sustained, ticket_of(self.case)
 
     @property
     def times(self) -> dict[str, float]:

@@ -23,7 +23,7 @@ class Cost(NamedTuple):
 
 def time_interleaved(calls: Mapping[str, Call], samples: int = 5, sample_ms: float = 20) -> dict[str, float]:
     """Each call's median GPU time in microseconds, with everything that it launches and no host time."""
-    rough = {name: _estimate(call) for name, call in calls.items()}
+    rough = {name: estimate(call) for name, call in calls.items()}
     repeats = {name: min(max(round(1e3 * sample_ms / rough[name].gpu), 1), MAX_REPEATS) for name in calls}
     # The card cools while it sleeps, so all calls get the sleep that the slowest host path needs.
     sleep_us = 1000 + 1.25 * max((rough[name].host * repeats[name] for name in calls), default=0)
@@ -73,7 +73,8 @@ def with_peak_memory(call: Callable[[], T]) -> tuple[T, int]:
     return call(), torch.cuda.max_memory_allocated() - before
 
 
-def _estimate(call: Call) -> Cost:
+def estimate(call: Call) -> Cost:
+    """Good enough to choose a number of repeats."""
     call()  # may compile
     return min(_sample(call, repeats=3, sleep_us=2000) for _ in range(2))  # the host can stall in one
 
