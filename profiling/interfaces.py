@@ -14,8 +14,9 @@ import flash3
 from flash3.compat import fa2, fa3, vllm
 from flash3.profiling.check import TOLERANCE
 from flash3.profiling.comparison import attempt, judged
+from flash3.profiling.continuous import time_paired
 from flash3.profiling.results import INTERFACES, Comparison
-from flash3.profiling.timing import host_us, time_interleaved
+from flash3.profiling.timing import host_us
 from flash3.profiling.workloads import CASES, Case, Inputs
 
 LARGE = CASES["llama-8k"]
@@ -106,7 +107,7 @@ def _compare(name: str) -> Comparison:
         large, small = calls(LARGE), calls(SMALL)
         results = [interface.output(through()) for through, _ in (large, small)]
         expected = [direct() for _, direct in (large, small)]
-        us = time_interleaved({"through": large[0], "direct": large[1]})
+        gpu = time_paired(*large)
         through_us, direct_us = map(host_us, small)
-    run = judged(us["through"], results, expected, TOLERANCE)
-    return Comparison(INTERFACES, name, run, us["direct"], through_us, direct_us)
+    run = judged(gpu.ratio * gpu.baseline_us, results, expected, TOLERANCE)
+    return Comparison(INTERFACES, name, run, gpu.baseline_us, through_us, direct_us, gpu.margin)

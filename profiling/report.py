@@ -16,7 +16,7 @@ COMPARISON_HEADINGS = {
     TRANSFORMERS: ("A 1B Llama in transformers", "cute_fa3 ms", "sdpa ms", "Ratio", "Difference"),
     INTERFACES: (
         "Each interface beside the direct call",
-        *("GPU µs", "Direct GPU µs", "Over direct"),
+        *("GPU µs", "Direct GPU µs", "Over direct", "±"),
         *("Host µs", "Direct host µs", "Added µs", "Difference"),
     ),
 }
@@ -135,7 +135,8 @@ def _figures(each: Comparison) -> list[str]:
     if each.host_us is None or each.baseline_host_us is None:
         return [f"{us / 1e3:.1f}", f"{baseline / 1e3:.1f}", f"{baseline / us:.2f}", difference]
     host = (each.host_us, each.baseline_host_us, each.host_us - each.baseline_host_us)
-    return [f"{us:.0f}", f"{baseline:.0f}", f"{us / baseline:.3f}", *(f"{x:.1f}" for x in host), difference]
+    ratio = (f"{us / baseline:.3f}", "-" if each.margin is None else f"{each.margin:.3f}")
+    return [f"{us:.0f}", f"{baseline:.0f}", *ratio, *(f"{x:.1f}" for x in host), difference]
 
 
 def _has_terms(result: Result) -> bool:

@@ -119,6 +119,7 @@ class Comparison:
     baseline_us: float | None = None
     host_us: float | None = None
     baseline_host_us: float | None = None
+    margin: float | None = None  # of the ratio of the GPU times, at 95% confidence
 
     @property
     def failed(self) -> bool:

@@ -6,7 +6,7 @@ import torch
 import typer
 from typer.testing import CliRunner
 
-from flash3.profiling import timing
+from flash3.profiling import continuous, timing
 from flash3.profiling.bench import bench
 from flash3.profiling.serving import contest
 from flash3.profiling.serving.graph import Graph
@@ -26,6 +26,7 @@ def simulate_gpu(monkeypatch):
         monkeypatch.setattr(kind, "inputs", partialmethod(kind.inputs, "cpu"))
     monkeypatch.setattr(contest, "capture", _capture)
     monkeypatch.setattr(timing, "_sample", lambda call, repeats, sleep_us: timing.Cost(gpu=100, host=10))
+    monkeypatch.setattr(continuous, "_each_us", lambda calls: [100] * len(calls))
     constants = {"is_available": True, "get_device_name": "a simulated GPU"}
     for name in ("synchronize", "reset_peak_memory_stats", "memory_allocated", "max_memory_allocated"):
         constants[name] = 0

@@ -1,5 +1,7 @@
 """Timing with no pauses, on a model of a CUDA stream whose clock the test chooses."""
 
+import math
+import random
 from dataclasses import replace
 from itertools import groupby, pairwise
 
@@ -7,9 +9,9 @@ import pytest
 import torch
 
 from flash3.profiling import contest, continuous
-from flash3.profiling.continuous import HostBoundError, time_sustained
+from flash3.profiling.continuous import HostBoundError, time_paired, time_sustained
 from flash3.profiling.report import markdown
-from flash3.profiling.results import Report, Result, Run
+from flash3.profiling.results import INTERFACES, Comparison, Report, Result, Run
 from flash3.profiling.workloads import CASES
 from tests.bench import run_bench, simulate_gpu
 
@@ -59,11 +61,31 @@ class Event:
         return (later.at - self.at) / 1e3
 
 
+@pytest.mark.parametrize("ratio", [1, 1.03])
+@pytest.mark.parametrize("period_us", [2e4, 1e5, 2e6])
+def test_pairing_resolves_3_percent_while_the_clock_swings_by_10(monkeypatch, ratio, period_us):
+    rng = random.Random(0)
+
+    def slowdown(now):
+        return (1 + 0.1 * math.sin(math.tau * now / period_us)) * rng.gauss(1, 0.01)
+
+    stream = Stream(monkeypatch, slowdown)
+    found = time_paired(stream.call("a", 1500 * ratio, host_us=300), stream.call("b", 1500))
+    assert found.ratio == pytest.approx(ratio, abs=0.005)
+    assert 0 < found.margin < 0.01
+    assert found.baseline_us == pytest.approx(1500, rel=0.1)
+    assert stream.gpu < 1.5e6
+
+
+def test_the_margin_is_reported_where_it_was_saved():
+    older = Comparison(INTERFACES, "older", Run(us=101, error=0), 100, 30, 20)
+    text = markdown(Report("H100", comparisons=[older, replace(older, case="newer", margin=0.002)]))
+    assert "| older | 101 | 100 | 1.010 | - | 30.0 |" in text
+    assert "| newer | 101 | 100 | 1.010 | 0.002 | 30.0 |" in text
+
+
 def test_each_is_timed_after_a_second_of_its_own_load_with_no_gap(monkeypatch):
     stream = Stream(monkeypatch)
-
-    def turns():
-        return [list(kernels) for _, kernels in groupby(stream.kernels, lambda kernel: kernel[0])]
 
     began = {}
 
@@ -79,7 +101,7 @@ def test_each_is_timed_after_a_second_of_its_own_load_with_no_gap(monkeypatch):
 
     times = time_sustained({"a": throttled("a", 1000), "b": throttled("b", 4000), "c": throttled("c", 200)})
     assert times == pytest.approx({"a": 1250, "b": 5000, "c": 250})
-    loads = turns()[3:]
+    loads = [list(kernels) for _, kernels in groupby(stream.kernels, lambda kernel: kernel[0])][3:]
     assert [turn[0][0] for turn in loads] == list("abcba")
     assert all(one[2] == other[1] for turn in loads for one, other in pairwise(turn))
 
