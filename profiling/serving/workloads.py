@@ -89,7 +89,7 @@ class CacheCase(Workload):
         """Standard normal tensors, the same on every call, with enough caches that L2 does not help."""
         batch, normal = len(self.lengths), normal_source(self.dtype, device)
         table = self._page_table(device)
-        slots = (batch, self.longest) if table is None else (table.numel(), self.page_size)
+        slots = (batch if table is None else table.numel(), self.page_size or self.longest)
         widths = [self.dim_v + self.dim] if self.latent else [self.dim, self.dim_v]
         stored = E4M3 if self.e4m3 else self.dtype
         buffers = [self._laid_out(normal, *slots, self.heads_kv, width).to(stored) for width in widths]
