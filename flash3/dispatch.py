@@ -52,13 +52,14 @@ def forward(
     need_lse: bool,
     extras: Extras | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    problem, path, converts_lengths = found = plan(q, k, v, lengths, options, extras)
+    found = plan(q, k, v, lengths, options, extras)
     if out is not None:
-        claim(out, problem, {"q": q, "k": k, "v": v})
-    if converts_lengths:
+        claim(out, found.problem, {"q": q, "k": k, "v": v})
+    if found.converts_lengths:
         lengths = found.ready(lengths)
     if extras is None:
-        return path.forward(q, k, v, lengths, out, need_lse)
+        return found.path.forward(q, k, v, lengths, out, need_lse)
+    problem, path, _ = found
     terms = to_terms(extras, problem)
     if isinstance(path, EightBit):
         return path.forward(q, k, v, lengths, out, need_lse, terms, to_descales(extras, problem))

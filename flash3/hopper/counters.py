@@ -18,12 +18,12 @@ _taken: dict[tuple[int, int, int], Tensor] = {}
 _spares: dict[int, list[Tensor]] = {}
 
 
-def counters(device: torch.device, stream: int) -> Tensor:
+def counters(device: int, stream: int) -> Tensor:
     capturing = torch._C._cuda_isCurrentStreamCapturing()  # which also gives a new thread its CUDA context
-    key = device.index, stream, int(driver.cuStreamGetCaptureInfo(stream)[2]) if capturing else -1
+    key = device, stream, int(driver.cuStreamGetCaptureInfo(stream)[2]) if capturing else -1
     if (found := _taken.get(key)) is not None:
         return found
-    spares, current = _spares.setdefault(device.index, []), torch.cuda.current_stream(device)
+    spares, current = _spares.setdefault(device, []), torch.cuda.current_stream(device)
     if not capturing:
         # This thread's allocations may be going to a private pool that allows nothing to outlive the call,
         # as when torch.compile warms a CUDA graph up.

@@ -43,15 +43,15 @@ class ForwardPass:
         scales: Sequence[Tensor | None] = (None, None, None),
     ) -> tuple[Tensor, Tensor | None]:
         if out is None:
-            out = q.new_empty(self.out_shape, dtype=self.out_dtype)
-        lse = q.new_empty(self.lse_shape, dtype=torch.float32) if need_lse else None
+            out = q.new_empty(size=self.out_shape, dtype=self.out_dtype)  # parsed faster by name
+        lse = q.new_empty(size=self.lse_shape, dtype=torch.float32) if need_lse else None
         strides = q.stride(), k.stride(), v.stride(), out.stride()
         pointers = q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr()
         arguments, _held = self.terms(terms) if self.terms else (None, None)
-        others = *addresses((lse, *lengths, *scales)), arguments
+        others = addresses((lse, *lengths, *scales))
         geometry = self.direct.get(strides)
         if geometry is not None and not (pointers[0] | pointers[1] | pointers[2] | pointers[3]) & 15:
-            launching(self.problem.device, self.launcher, geometry, *pointers, *others)
+            launching(self.problem.device, self.launcher, geometry, *pointers, *others, arguments)
             return out, lse
 
         given, scale = (q, k, v, out), self.problem.scale
@@ -60,7 +60,7 @@ class ForwardPass:
         operands = (*map(walkable, (q, k, v)), out if is_walkable(out) else blank(out, out.shape))
         geometry = self._geometry(operands, scale)
         with cache.first_launch:
-            launching(self.problem.device, self.launcher, geometry, *addresses(operands), *others)
+            launching(self.problem.device, self.launcher, geometry, *addresses(operands), *others, arguments)
         if operands[3] is not out:
             out.copy_(operands[3][..., : out.shape[-1]])
         if all(used is x for used, x in zip(operands, given, strict=True)):

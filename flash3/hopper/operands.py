@@ -66,10 +66,11 @@ def addresses(tensors: Iterable[Tensor | None]) -> list[int]:
 
 def launching(device: torch.device, launch: Callable[..., None], *arguments: object) -> None:
     """Calls launch(*arguments, counters, stream) with the device current. `torch.cuda.device` costs more."""
-    previous = torch._C._cuda_exchangeDevice(device.index)
+    index = device.index
+    previous = torch._C._cuda_exchangeDevice(index)
     try:
-        stream = torch._C._cuda_getCurrentRawStream(device.index)
-        held = counters(device, stream)
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        held = counters(index, stream)
         launch(*arguments, held.data_ptr(), stream)
     finally:
         torch._C._cuda_maybeExchangeDevice(previous)
