@@ -33,11 +33,24 @@ def attend(
         extras = Extras() if extras is None else extras
         check(q, k, v, lengths, options, extras)  # a call that is refused leaves the generator as it was
         extras = Extras(*extras[:-2], dropout_seed(q.device), extras.block_size)
-    if torch.is_grad_enabled() and _any_requires_grad(q, k, v, out, extras):
-        results = _differentiable(q, k, v, lengths, options, out, extras)
-    else:
-        results = forward(q, k, v, lengths, options, out, return_lse, extras)
+    results = recorded_if_needed(q, k, v, lengths, options, out, return_lse, extras)
     return results if return_lse else results[0]
+
+
+def recorded_if_needed(
+    q: Any,
+    k: Any,
+    v: Any,
+    lengths: Lengths,
+    options: Options,
+    out: Tensor | None,
+    need_lse: bool,
+    extras: Extras | None,
+) -> Any:
+    """(out, lse). Goes through autograd only if a gradient is wanted."""
+    if torch.is_grad_enabled() and _any_requires_grad(q, k, v, out, extras):
+        return _differentiable(q, k, v, lengths, options, out, extras)
+    return forward(q, k, v, lengths, options, out, need_lse, extras)
 
 
 def forward(

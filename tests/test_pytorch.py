@@ -147,6 +147,15 @@ def test_varlen_attn_goes_round_aten_unless_its_queries_are_heads_first(passes, 
     verify(case, {"out": out, "lse": lse})
 
 
+def test_varlen_attn_is_not_autocast(passes):
+    case = ragged(packed([70, 130]))
+    cu = case.lengths["cu_seqlens_q"]
+    with torch.autocast(DEVICE.type, torch.float16):
+        out = varlen.varlen_attn(*case.qkv, cu, cu, 130, 130)
+    assert passes == {"forward": 1}
+    verify(case, {"out": out})
+
+
 def test_varlen_attn_is_seen_by_a_dispatch_mode(passes):
     case = ragged(packed([70, 130]))
     cu = case.lengths["cu_seqlens_q"]

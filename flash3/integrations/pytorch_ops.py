@@ -7,7 +7,7 @@ are (B, S, H, D) or packed, and masks align bottom right, both as in flash3.
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
 
@@ -22,6 +22,7 @@ from flash3.dispatch import is_hopper
 from flash3.dropout import dropout_seed
 from flash3.extras import to_extras
 from flash3.hopper.plan import MAX_DIM
+from flash3.integrations.pytorch_kernels import in_front
 from flash3.problem import Lengths
 
 DISPATCH_KEY = "CUDA"
@@ -34,16 +35,12 @@ _their_states: WeakSet[UntypedStorage] = WeakSet()
 
 @contextmanager
 def overridden() -> Iterator[None]:
-    library = torch.library.Library("aten", "IMPL")
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for name, kernel in KERNELS.items():
-                if hasattr(torch.ops.aten, name):
-                    library.impl(name, _or_original(name, kernel), DISPATCH_KEY, with_keyset=True)
+    with ExitStack() as kernels:
+        for name, kernel in KERNELS.items():
+            if hasattr(torch.ops.aten, name):
+                noted = _note_their_state if kernel is forward else None
+                kernels.enter_context(in_front(f"aten::{name}", DISPATCH_KEY, kernel, on_declined=noted))
         yield
-    finally:
-        library._destroy()
     if _our_states:
         _our_states.clear()
         warnings.warn(
@@ -54,19 +51,8 @@ def overridden() -> Iterator[None]:
         )
 
 
-def _or_original(name: str, kernel: Callable[..., Any]) -> Any:
-    """A kernel declines a call by returning None, as it does given a keyword from some later release."""
-    original: Any = torch.library.get_kernel(f"aten::{name}", DISPATCH_KEY)
-
-    def run(keys: torch.DispatchKeySet, *arguments: Any, **keywords: Any) -> Any:
-        results = kernel(*arguments, **keywords)
-        if results is None:
-            results = original.call_boxed(keys, *arguments, **keywords)
-            if kernel is forward:
-                _their_states.add(results[2].untyped_storage())
-        return results
-
-    return torch.compiler.disable(run)  # or Dynamo would trace it, when called from a frame that it skips
+def _note_their_state(results: tuple[Tensor, ...]) -> None:
+    _their_states.add(results[2].untyped_storage())
 
 
 def forward(query: Tensor, *arguments: Any, **keywords: Any) -> tuple[Tensor | None, ...] | None:
@@ -74,7 +60,9 @@ def forward(query: Tensor, *arguments: Any, **keywords: Any) -> tuple[Tensor | N
     if results is None:
         return None
     out, lse, seed = results
-    return out, lse, _to_state(seed, query), query.new_empty((), dtype=torch.uint64), query.new_empty(0)
+    empty = allocator(query)
+    state = empty((2,), (1,), torch.uint64) if seed is None else _to_state(seed)
+    return out, lse, state, empty((), (), torch.uint64), empty((0,), (1,), query.dtype)
 
 
 def forward_in_place(*arguments: Any, **keywords: Any) -> Tensor | None:
@@ -104,16 +92,15 @@ def _attend(
     num_splits: int | None = None,
     **unknown: object,
 ) -> tuple[Tensor, Tensor | None, Tensor | None] | None:
-    """(out, lse, dropout's seed)."""
+    """(out, lse, dropout's seed), or None to decline, as for a keyword from some later release."""
     if unknown or return_debug_mask or not suits(query, value, dropout_p):
         return None
     if dropout_p and (out is not None or block_table is not None):
         return None
     if out is None and not query.is_contiguous():
         out = torch.empty_like(query)  # the layout that compiled graphs count on
-    options = Options(
-        scale, is_causal, (window_size_left, window_size_right), False, None, dropout_p=dropout_p
-    )
+    window = window_size_left, window_size_right
+    options = Options(scale, is_causal, window, False, None, dropout_p=dropout_p)
     seed = dropout_seed(query.device) if dropout_p else None
     extras = to_extras(alibi_slopes=alibi_slopes, seed=seed)
     if block_table is None:
@@ -179,10 +166,19 @@ def suits(query: Tensor, value: Tensor, dropout_p: float) -> bool:
     )
 
 
-def _to_state(seed: Tensor | None, query: Tensor) -> Tensor:
+def allocator(like: Tensor) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """Takes (shape, strides, dtype), for the outputs that an operator must have and nothing reads.
+
+    Inductor's skips the dispatcher, which is most of the cost, but knows only the current device. Calls
+    cannot share these outputs: a compiled CUDA graph demands that all of its own lie in its pool.
+    """
+    if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
+        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined, no-any-return, unused-ignore]
+    return lambda shape, strides, dtype: like.new_empty_strided(shape, strides, dtype=dtype)
+
+
+def _to_state(seed: Tensor) -> Tensor:
     """The seed as the operator's rng_state, two uint64 values, which autograd hands to the backward pass."""
-    if seed is None:
-        return query.new_empty(2, dtype=torch.uint64)
     state = seed.long().view(torch.uint64)
     _our_states.add(state.untyped_storage())
     return state

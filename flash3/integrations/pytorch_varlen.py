@@ -5,16 +5,16 @@ Whatever is declined here goes that way, and reaches flash3 all the same.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from typing import Any
 
 import torch
 from torch import DispatchKey, DispatchKeySet, Tensor
 
-from flash3 import autograd, dispatch
+from flash3 import routes
 from flash3.arguments import Options
 from flash3.integrations import pytorch_ops
+from flash3.integrations.pytorch_kernels import in_front
 from flash3.problem import Lengths
 
 OPERATOR = "torch_attn::_varlen_attn"
@@ -26,25 +26,11 @@ def short_cut() -> Iterator[None]:
     backend = pytorch_ops.DISPATCH_KEY
     keys = backend, f"Autograd{backend}"  # inference mode skips the second
     alone, tracked = (DispatchKeySet(getattr(DispatchKey, key)) for key in keys)
-    eager = alone.raw_repr(), (alone | tracked).raw_repr()  # no tracing, dispatch mode or tensor subclass
-    kernels = {key: _or_original(key, eager) for key in keys}
-    library = torch.library.Library("torch_attn", "IMPL")
-    try:
-        for key, kernel in kernels.items():
-            library.impl(OPERATOR, kernel, key, with_keyset=True)
+    eager = alone, alone | tracked  # no tracing, dispatch mode or tensor subclass
+    with ExitStack() as kernels:
+        for key in keys:
+            kernels.enter_context(in_front(OPERATOR, key, _attend, only_with=eager))
         yield
-    finally:
-        library._destroy()
-
-
-def _or_original(key: str, eager: tuple[int, ...]) -> Any:
-    original: Any = torch.library.get_kernel(OPERATOR, key)
-
-    def run(keys: DispatchKeySet, *arguments: Any) -> Any:
-        results = _attend(*arguments) if keys.raw_repr() in eager else None
-        return results or original.call_boxed(keys, *arguments)
-
-    return torch.compiler.disable(run)
 
 
 def _attend(
@@ -70,15 +56,6 @@ def _attend(
     if not (pytorch_ops.suits(query, value, 0.0) and torch.backends.cuda.flash_sdp_enabled()):
         return None
     left, right = window_size
-    call = (
-        query,
-        key,
-        value,
-        Lengths(cu_seq_q, cu_seq_k),
-        Options(scale, is_causal, (left, right), False, None),
-    )
-    if torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad):
-        out, lse = autograd.attend(*call, None)
-    else:
-        out, lse = dispatch.forward(*call, None, True, None)
-    return out, lse, query.new_empty(2, dtype=torch.uint64)
+    lengths, options = Lengths(cu_seq_q, cu_seq_k), Options(scale, is_causal, (left, right), False, None)
+    out, lse = routes.recorded_if_needed(query, key, value, lengths, options, None, True, None)
+    return out, lse, pytorch_ops.allocator(query)((2,), (1,), torch.uint64)
