@@ -1,22 +1,36 @@
-"""compute-sanitizer's memcheck on every kind of kernel. Run as a module, this file is what it watches."""
+"""compute-sanitizer's memcheck and synccheck. Run as a module, this file is what they watch."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
 
+import flash3
 from flash3 import dispatch
 from flash3.hopper import tiling
 from flash3.problem import E4M3
 from tests import serving, terms
 from tests.cases import compute, dense, int32
+from tests.test_combine import parts
+from tests.test_precompile import loaded  # noqa: F401
 from tests.test_tiling import MASKS, awkward
+
+pytestmark = pytest.mark.backward
+
+
+@contextmanager
+def fusing():
+    with patch.object(tiling, "FUSED_FROM", 0), patch.object(dispatch, "_plans", {}):
+        yield
 
 
 def launch_everything(dim):
@@ -27,14 +41,10 @@ def launch_everything(dim):
     for each in (case.with_dlse(), lying, dense(2, 197, 333, heads=3, dim=dim)):
         for mask in MASKS:
             compute(each, True, **mask)
-            with (
-                patch.object(tiling, "FUSED_FROM", 0),
-                patch.object(dispatch, "_plans", {}),
-            ):
+            with fusing():
                 compute(each, True, **mask)
         compute(each, True, precision="int8", causal=True)
         compute(each.map(lambda x: x.to(E4M3)), False)
-    torch.cuda.synchronize()
 
 
 def launch_on_caches(**sizes):
@@ -47,7 +57,6 @@ def launch_on_caches(**sizes):
         for mask in ({"causal": True}, {"window_size": (90, 3)}):
             for changes in ({}, *({name: lie} for name, lie in lies.items())):
                 serving.run(call.with_(**mask, **changes))
-    torch.cuda.synchronize()
 
 
 def launch_terms(name):
@@ -62,9 +71,8 @@ def launch_terms(name):
             compute(replace(case, lengths=lies), True, **options(case))
         for mask in MASKS:
             compute(case.with_dlse(), True, **options(case), **mask)
-            with patch.object(tiling, "FUSED_FROM", 0), patch.object(dispatch, "_plans", {}):
+            with fusing():
                 compute(case, True, **options(case), **mask)
-    torch.cuda.synchronize()
 
 
 def launch_masks():
@@ -73,13 +81,11 @@ def launch_masks():
         for axes in ("bhqk", "b11k", "1hq1", "11qk"):
             for mask in (terms.boolean(case, axes), terms.bias(case, axes).requires_grad_()):
                 compute(case, True, attn_mask=mask)
-    torch.cuda.synchronize()
 
 
 def launch_terms_in_8_bits():
     case = awkward(dim=128)
     compute(case, False, precision="fp8", softcap=20.0, attention_chunk=100, **terms.by_head(case))
-    torch.cuda.synchronize()
 
 
 def launch_terms_on_caches():
@@ -93,14 +99,36 @@ def launch_terms_on_caches():
             serving.run(shaped)
             for name in ("cache_seqlens", "cache_leftpad"):
                 serving.run(shaped.with_(**{name: int32([9, -4, 2**30, 3006, 2**31 - 1, -(2**31)])}))
-    torch.cuda.synchronize()
 
 
+def launch_each_kind():
+    """Once each, with enough tiles that some CTAs take several."""
+    for dim in (64, 128, 256):
+        compute(awkward(dim=dim), True, causal=True)
+    case = awkward(dim=128)
+    with fusing():
+        compute(case, True, causal=True)
+    for precision in ("fp8", "int8"):
+        compute(case, precision == "int8", precision=precision, causal=True)
+    compute(case.map(lambda x: x.to(E4M3)), False)
+    case = dense(3, 197, 333, heads=24)
+    compute(case, True, attn_mask=terms.patchy(case))
+    compute(case, True, attn_mask=terms.bias(case, "1hqk").requires_grad_(), deterministic=True)
+    requests = [*serving.appending(serving.MIXED), serving.Request(1, 3000, 1, 37)]
+    for kind in ({}, {"cache_dtype": E4M3}, {"dtype": E4M3}, LATENT):
+        for page in (1, 16):  # gathered, and copied by TMA
+            serving.run(serving.build(requests, page=page, causal=True, **kind).unguarded())
+    for dtype in (torch.bfloat16, torch.float32):
+        flash3.flash_attn_combine(*parts(3, (2, 37), dim=72, dtype=dtype))
+
+
+LATENT = {"heads": 16, "heads_kv": 1, "dim": 64, "dim_v": 512, "latent": True}
 LAUNCHES = {str(dim): partial(launch_everything, dim) for dim in (64, 72, 128, 256)} | {
     "cache": launch_on_caches,
     "cache-72": partial(launch_on_caches, dim=72),
     "cache-e4m3": partial(launch_on_caches, dtype=E4M3),
-    "cache-mla": partial(launch_on_caches, heads=16, heads_kv=1, dim=64, dim_v=512, latent=True),
+    "cache-mla": partial(launch_on_caches, **LATENT),
+    "each-kind": launch_each_kind,
     "masks": launch_masks,
     "terms-8bit": launch_terms_in_8_bits,
     "terms-cache": launch_terms_on_caches,
@@ -108,12 +136,12 @@ LAUNCHES = {str(dim): partial(launch_everything, dim) for dim in (64, 72, 128, 2
 }
 
 
-@pytest.mark.hopper
-@pytest.mark.large
-@pytest.mark.backward
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("launches", LAUNCHES)
-def test_no_kernel_leaves_its_tensors(launches):
+def sanitized(test):
+    needs_it = pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+    return pytest.mark.hopper(pytest.mark.large(needs_it(test)))
+
+
+def assert_clean(launches, *options):
     sanitizer = [
         "compute-sanitizer",
         "--error-exitcode=1",
@@ -121,7 +149,7 @@ def test_no_kernel_leaves_its_tensors(launches):
         "--report-api-errors=no",
     ]
     result = subprocess.run(
-        [*sanitizer, sys.executable, "-m", __name__, launches],
+        [*sanitizer, *options, sys.executable, "-m", __name__, launches],
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # so that each tensor has its own bounds
         capture_output=True,
         text=True,
@@ -131,5 +159,29 @@ def test_no_kernel_leaves_its_tensors(launches):
     assert "ERROR SUMMARY: 0 errors" in result.stdout
 
 
+@sanitized
+@pytest.mark.parametrize("launches", LAUNCHES)
+def test_no_kernel_leaves_its_tensors(launches):
+    assert_clean(launches, "--tool=memcheck")
+
+
+@sanitized
+def test_no_kernel_misuses_a_barrier():
+    assert_clean("each-kind", "--tool=synccheck", "--num-cuda-barriers=128")
+
+
+def test_each_kind_of_kernel_is_watched(loaded, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("flash3.hopper.combine.launching", lambda *arguments: None)
+    launch_each_kind()
+    sources = "".join(x.read_text() for x in (Path(__file__).parents[1] / "kernels").rglob("*.py"))
+    entries = {name for kernel in loaded for name in vars(type(kernel)) if name.startswith("flash3_")}
+    assert entries == set(re.findall(r"def (flash3_\w+)", sources))
+    variants = [kernel.variant for kernel in loaded if hasattr(kernel, "variant")]
+    assert {x.format or x.cache for x in variants} == {"", "e4m3", "int8", "plain", "latent"}
+    assert {x.e4m3_queries for x in variants if x.cache == "e4m3"} == {False, True}
+    assert {x.sweep.gradients for x in loaded if hasattr(x, "sweep")} == {"q", "k", "v", "kv", "qkv"}
+
+
 if __name__ == "__main__":
     LAUNCHES[sys.argv[1]]()
+    torch.cuda.synchronize()
