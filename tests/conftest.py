@@ -26,6 +26,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--soak", type=int, default=54, help="how many random calls tests/test_soak.py makes")
+    parser.addoption("--soak-seed", type=int, action="append", default=[], help="makes only this one")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not GPU:
         pytest.skip("needs a CUDA device")
