@@ -10,6 +10,7 @@ from importlib import import_module
 
 import torch
 from torch import DispatchKey, DispatchKeySet, Tensor
+from torch.nn.attention import SDPBackend
 
 from flash3 import routes
 from flash3.arguments import Options
@@ -18,6 +19,7 @@ from flash3.integrations.pytorch_kernels import in_front
 from flash3.problem import Lengths
 
 OPERATOR = "torch_attn::_varlen_attn"
+FLASH = SDPBackend.FLASH_ATTENTION.value
 
 
 @contextmanager
@@ -45,10 +47,17 @@ def _attend(
     scale: float | None = None,
     window_size: list[int] | None = None,
     enable_gqa: bool = False,
+    seqused_k: Tensor | None = None,
+    block_table: Tensor | None = None,
+    num_splits: int | None = None,
+    backend: int = FLASH,
+    return_lse: bool = False,
     *others: object,
 ) -> tuple[Tensor, Tensor | None, Tensor] | None:
     """(out, lse, rng_state). The dispatcher leaves out the last arguments if they have their defaults."""
-    if others or cu_seq_k is None or window_size is None or len(window_size) != 2 or query.ndim != 3:
+    if others or backend != FLASH or not (seqused_k is None and block_table is None and num_splits is None):
+        return None
+    if cu_seq_k is None or window_size is None or len(window_size) != 2 or query.ndim != 3:
         return None
     rows, heads, columns = query.stride()
     if not (query.is_contiguous() or rows > heads > columns > 0):  # out must be laid out as query is
