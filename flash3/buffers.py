@@ -1,6 +1,6 @@
-"""Checks on tensors shaped like results: a caller's `out`, and the inputs of the backward pass."""
+"""Tensors shaped like results: new ones, and checks on a caller's `out` and the backward pass's inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -11,6 +11,18 @@ from flash3.problem import out_dtype
 
 def lse_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def allocator(like: Tensor) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """Takes (shape, strides, dtype). Inductor's skips the dispatcher, which is most of the cost, but so it
+    knows only the current device, and no dispatch mode sees it."""
+    if (
+        like.is_cuda
+        and like.get_device() == torch._C._cuda_getDevice()
+        and not torch._C._len_torch_dispatch_stack()
+    ):
+        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined, no-any-return, unused-ignore]
+    return lambda shape, strides, dtype: like.new_empty_strided(shape, strides, dtype=dtype)
 
 
 def empty_results(q: Tensor, dim_v: int) -> tuple[Tensor, Tensor]:

@@ -16,10 +16,9 @@ from flash3.hopper.eight_bit import HopperEightBit
 from flash3.hopper.path import HopperPath
 from flash3.portable.eight_bit import PortableEightBit
 from flash3.portable.path import PortablePath
-from flash3.problem import E4M3, EightBitPath, Lengths, Path, Problem
+from flash3.problem import DENSE, E4M3, EightBitPath, Lengths, Path, Problem
 from flash3.sinks import sink_gradient
 
-DENSE = Lengths()
 MAX_PLANS = 4096
 INT32_MAX = 2**31 - 1
 

@@ -9,10 +9,9 @@ from flash3.arguments import Options, Window, check_splits, to_lengths
 from flash3.block_mask import BlockMask
 from flash3.cache_arguments import CacheOptions
 from flash3.cache_interface import attend_to_cache, varlen_operands
-from flash3.dispatch import DENSE
 from flash3.extras import to_extras
 from flash3.kernels.config import Tiling
-from flash3.problem import Lengths
+from flash3.problem import DENSE, Lengths
 from flash3.quantized import Operand, Quantized
 from flash3.recipe import Precision
 

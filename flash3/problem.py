@@ -35,6 +35,9 @@ class Lengths(NamedTuple):
     seqused_k: Tensor | None = None
 
 
+DENSE = Lengths()
+
+
 class Descales(NamedTuple):
     """What e4m3 inputs are multiplied by: contiguous float32 (batch, heads_kv) on their device, or None."""
 

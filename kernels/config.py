@@ -23,6 +23,7 @@ DS_BUFFERS = 3  # of a sweep with a shared dQ
 WIDENER_REGISTERS = 48
 RELAY_BYTES = 128 * 80  # a latent step's weights and softmax state, from one consumer to the other
 SLAB = 16  # rows of the workspace for split results are handed out this many at a time
+ROW_STATISTICS = 4  # floats of such a row besides its values: an LSE and an excess at each level of a merge
 SLABS_PER_CONSUMER = ROWS // SLAB  # so the workspace has one tile for each consumer on the card
 SPARE_REGISTERS = 8  # the least that a consumer needs besides its matrices
 # A packed tensor has rows before its first sequence and after its last. They count as two more
@@ -125,11 +126,11 @@ class Tiling:
     stage_output: bool = False  # O leaves through shared memory and TMA, not straight from registers
     pingpong: bool = True  # warpgroups take turns on the tensor cores
     overlap: bool = True  # a warpgroup's softmax runs beside its own PV product
-    carry: bool = True  # a tile's last PV product and its epilogue overlap the next tile's first step
     lazy_rescale: bool = True  # O is rescaled only when a row's maximum has grown 256-fold
     paced: bool = False  # the work before each exponential is spread out among the exponentials
     tensor_sums: bool = False  # the tensor cores sum P's rows, as they always do in 8 bits
     polynomial_exps: int = 0  # of every 16 exponentials, those that FMAs compute in place of the special unit
+    prefetch: bool = False  # a CTA asks L2 for its first blocks of a cache while the previous kernel ends
     wideners: int = 1  # warpgroups that turn the blocks of an e4m3 cache into 16 bits
     e4m3_stages: int = 2  # depth of the rings in which those blocks wait
     # Turning these off goes back up the family's history.
@@ -151,6 +152,10 @@ class Tiling:
     def out_columns(self, variant: Variant) -> int:
         return variant.dim_v * self.row_groups(variant) // self.warpgroups
 
+    def staged_columns(self, variant: Variant) -> int:
+        """A wider O leaves in pieces."""
+        return min(variant.dim_v, 2 * PANEL)
+
     def sums_beside_v(self, variant: Variant) -> bool:
         """Whether the ones have a tile of their own. In 8 bits they lie in V's."""
         return self.tensor_sums and not variant.format
@@ -170,7 +175,7 @@ class Tiling:
         total = self.stages * kv + groups * self.q_stages * (
             tile_bytes(ROWS, variant.q_columns) + BARRIER_BYTES
         )
-        total += self.stage_output * self.warpgroups * tile_bytes(ROWS, self.out_columns(variant))
+        total += self.stage_output * self.warpgroups * tile_bytes(ROWS, self.staged_columns(variant))
         total += self.sums_beside_v(variant) * tile_bytes(STEP, ONES)
         if variant.cache == "e4m3":
             narrow = (tile_bytes(keys, dim // 2) + BARRIER_BYTES for dim in (variant.dim, variant.dim_v))
@@ -233,8 +238,6 @@ class Tiling:
             demands[f"8 bits need block_keys={KEY_BLOCK}"] = self.block_keys == KEY_BLOCK
             demands[f"8 bits need narrow_keys to be a multiple of {DEPTH}"] = self.narrow_keys % DEPTH == 0
             demands["8 bits need overlap=False and paced=False"] = not (self.overlap or self.paced)
-        if variant.format or variant.cache:
-            demands["8 bits and caches need carry=False"] = not self.carry
         if variant.cache == "e4m3":
             panels = (-(-dim // PANEL) for dim in (variant.dim, variant.dim_v))
             demands["an e4m3 cache needs block_keys to be a multiple of 32"] = self.block_keys % 32 == 0

@@ -1,7 +1,7 @@
 """Writes a warpgroup's finished rows to global memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cutlass import Constexpr, Int32, Int64, cute
 
@@ -45,15 +45,21 @@ class Staged:
     warpgroup: Int32
     turn: Constexpr[int] = 1  # how many Staged outputs the warpgroup writes in rotation
 
-    @jit
     def write(self, box: Box, words: Sequence[Int32]) -> None:
+        """In pieces, if the rows are wider than the tile."""
+        for first in range(0, 4 * len(words), self.tile.columns):
+            self._write_piece(box, first, words[first // 4 : (first + self.tile.columns) // 4])
+
+    @jit
+    def _write_piece(self, box: Box, first: Constexpr[int], words: Sequence[Int32]) -> None:
+        tile = replace(self.tile, columns=4 * len(words))
         cute.arch.cp_async_bulk_wait_group(self.turn - 1, read=True)
         sync_warpgroup(self.warpgroup)
-        self.tile.write(words)
+        tile.write(words)
         cute.arch.fence_view_async_shared()
         sync_warpgroup(self.warpgroup)
         if warp() & 3 == 0:
-            self.tma.store(self.tile, box)
+            self.tma.store(tile, box, first)
 
     def close(self) -> None:
         """Shared memory must outlive the copies that read it."""

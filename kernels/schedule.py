@@ -28,6 +28,7 @@ class Order(NamedTuple):
     convoy: Int32  # tiles of one unit that stay together in the tail
     tail_tiles: Int32  # more balance better, but spread over more units than L2 may hold
     across: Int32  # whether a padded batch goes out a head at a time, which keeps that head's bias in L2
+    backwards: Int32  # whether a run's units go out last first, to meet what the launch before left in L2
 
 
 class Assignment(NamedTuple):
@@ -115,6 +116,7 @@ class Schedule:
         if ticket < end:
             unit, tile = self.place(end - 1 - ticket, units, tiles)
         self.reset(ticket, end)
+        unit = select((self.order.backwards != 0) & (ticket < end), units - 1 - unit, unit)
         across = self.order.across != 0
         outer, inner = divide(unit, select(across, self.sequences.batch, self.order.units))
         sequence, unit = select(across, inner, outer), select(across, outer, inner)

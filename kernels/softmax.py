@@ -88,10 +88,11 @@ class Softmax:
     alarm: cute.Tensor  # the bits of the score that calls for a closer look
     total: cute.Tensor  # this thread's share of the sum of weights
     rescale: cute.Tensor  # what O must be multiplied by
+    needs_lse: Boolean  # which the tensor cores' sums are too coarse for, as they add the rounded weights
     tiling: Constexpr[Tiling]
 
     @staticmethod
-    def create(scale: Float32, tiling: Tiling) -> "Softmax":
+    def create(scale: Float32, needs_lse: Boolean, tiling: Tiling) -> "Softmax":
         return Softmax(
             natural_scale=scale,
             scale=scale * LOG2E,
@@ -101,6 +102,7 @@ class Softmax:
             alarm=registers(2, Int32, 0),
             total=registers(2, Float32, 0),
             rescale=registers(2, Float32, 0),
+            needs_lse=needs_lse,
             tiling=tiling,
         )
 
@@ -124,20 +126,21 @@ class Softmax:
         return moved
 
     def finish(self, half: int, used: Boolean) -> Float32:
-        """Ends a row: leaves its normaliser in `rescale` and returns its log-sum-exp."""
-        self.rescale[half], lse = normalise(self.total[half], self.reference[half] * self.natural_scale, used)
+        """Ends a row: leaves its normaliser in `rescale`, but for any tensor sum, and returns its LSE."""
+        normaliser, lse = normalise(self.total[half], self.reference[half] * self.natural_scale, used)
+        self.rescale[half] = select(used, 1.0, 0.0) if self.tiling.tensor_sums else normaliser
         self.total[half] = 0.0
         return lse
-
-    def take_sums(self, sums: Sequence[Float32]) -> None:
-        """Of whole rows, from the tensor cores."""
-        for half in HALVES:
-            self.total[half] = sums[half] / 4
 
     def sums(self) -> list[Float32]:
         """Of whole rows so far, or 1 for a row that has seen no key."""
         totals = (across_quad(self.total[half], operator.add) for half in HALVES)
         return [select(total == 0.0, 1.0, total) for total in totals]
+
+    def divide(self, half: int, total: Float32) -> None:
+        """Completes a normaliser with the row's sum from the tensor cores."""
+        live = ~(total == 0.0) & ~(self.rescale[half] == 0.0)
+        self.rescale[half] = select(live, self.rescale[half] * cute.arch.rcp_approx(total), 0.0)
 
     def state(self) -> list[Float32]:
         return [*(self.reference[half] for half in HALVES), *(self.total[half] for half in HALVES)]
@@ -178,7 +181,16 @@ class Softmax:
         if cute.arch.vote_any_sync((excess[0] != 0.0) | (excess[1] != 0.0)):
             s.subtract_from_rows(excess)
 
+    @jit
     def _exponentiate(self, s: Accumulator) -> None:
+        if cutlass.const_expr(not self.tiling.tensor_sums):
+            self._weigh(s, adds=True)
+        elif self.needs_lse:
+            self._weigh(s, adds=True)
+        else:
+            self._weigh(s, adds=False)
+
+    def _weigh(self, s: Accumulator, adds: bool) -> None:
         """Left alone, ptxas issues all the FMAs first, and then waits on the exponential unit with nothing to
         do. With `paced`, each group of scores is made to depend on the group before the last."""
         tiling = self.tiling
@@ -189,9 +201,9 @@ class Softmax:
                 if tiling.paced and i % PACE == 0 and len(done) >= PACE:
                     offset = after(self.offset[half], done[-PACE])
                 weights.append(nth_exp2(score * self.scale - offset, i, tiling.polynomial_exps))
-                if not tiling.tensor_sums:
+                if adds:
                     self.total[half] += weights[-1]
-                done.append(weights[-1] if tiling.tensor_sums else self.total[half])
+                done.append(self.total[half] if adds else weights[-1])
             s.set_row(half, weights)
             done = [saturated(x) for x in done]  # or a NaN would pass to the other row
 

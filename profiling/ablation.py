@@ -26,7 +26,6 @@ LADDER = {
     "FA3: ping-pong": "pingpong",
     "FA3: overlap within a warpgroup": "overlap",
     "Persistence": "persistent",
-    "Overlap across tiles": "carry",
     "FA4: skipped rescale": "lazy_rescale",
 }
 # Each of these changes the ladder's last rung, and nothing is built on it.

@@ -6,8 +6,8 @@ from itertools import chain, zip_longest
 
 from flash3.kernels.config import STEP, Tiling, Variant
 
-# lazy_rescale is left alone, as it changes the rounding.
-SWITCHES = ("pingpong", "stage_output", "q_in_registers", "paced", "carry", "overlap")
+# The switches that serve the ablation are left alone, and so is lazy_rescale, which always wins.
+SWITCHES = ("pingpong", "stage_output", "q_in_registers", "paced", "tensor_sums", "overlap")
 
 
 def neighbourhood(start: Tiling, variant: Variant) -> Iterator[Tiling]:
@@ -39,6 +39,7 @@ def _moves(tiling: Tiling) -> Iterator[Tiling]:
         yield replace(tiling, stages=tiling.stages + change)
         yield replace(tiling, q_stages=tiling.q_stages + change)
         yield replace(tiling, block_keys=keys + 2 * STEP * change)
+    yield replace(tiling, polynomial_exps=tiling.polynomial_exps + 1)
     for narrow in (0, 2 * STEP, 4 * STEP):
         yield replace(tiling, narrow_keys=narrow)
 

@@ -14,6 +14,7 @@ from flash3.hopper import store
 from flash3.hopper import tiling as table
 from flash3.hopper.path import attention_variant
 from flash3.kernels.config import Tiling, Variant
+from flash3.problem import DENSE
 from flash3.profiling.check import TOLERANCE, TOLERANCE_8BIT, Output, Reference
 from flash3.profiling.contest import audit, bind, refusal
 from flash3.profiling.peers import ours, ours_quantized
@@ -31,7 +32,7 @@ def default_of(case: Case, precision: str | None = None) -> tuple[Variant, Tilin
     q, k, v, *_, terms = replace(case, lengths=(1,) * len(case.lengths), ragged=False).inputs("cpu")
     softcap, dropout_p = terms.pop("softcap", 0.0), terms.pop("dropout_p", 0.0)
     options = Options(None, case.causal, case.window, False, None, precision, 0, softcap, dropout_p)
-    problem = dispatch.plan(q, k, v, dispatch.DENSE, options, to_extras(**terms)).problem
+    problem = dispatch.plan(q, k, v, DENSE, options, to_extras(**terms)).problem
     variant = attention_variant(problem)
     return variant, table.forward_tiling(variant, problem.sliding)
 

@@ -34,10 +34,18 @@ def test_strides(grad, view):
 
 @pytest.mark.backward
 @SIZES
-@pytest.mark.parametrize("shape", ["odd", "padded"])
-def test_the_fused_sweep(fused, shape, size):
-    case = build(shape, dim=128)
-    check(case, True, block_mask=blocks(case, size=size))
+@WINDOWS
+@PADDED_SHAPES
+def test_the_fused_sweep(fused, shape, window, size):
+    case = build(shape, dim=128).with_dlse()
+    check(case, True, block_mask=blocks(case, size=size), **window)
+
+
+@pytest.mark.backward
+@pytest.mark.parametrize("density", [0, 0.1, 1])
+def test_the_fused_sweep_over_many_blocks(fused, density):
+    case = dense(1, 4500, 300, heads=4, heads_kv=2, dim=128)
+    check(case, True, block_mask=blocks(case, size=64, density=density))
 
 
 @pytest.mark.parametrize("density", [0, 0.1, 1])

@@ -68,7 +68,7 @@ def name(kernel):
     elif isinstance(kernel, Backward):
         role = f"d{kernel.sweep.gradients}"
     elif isinstance(kernel, Serving):
-        role = "serving"
+        role = "serving" if kernel.tiling == tiling.serving_tiling(kernel.variant, False) else "decode"
     else:
         return "-".join([type(kernel).__name__, *words(kernel)])
     return "-".join([*words(kernel.variant), role])

@@ -59,6 +59,16 @@ def test_long_requests_with_left_padding(page, mask):
     check(build([Request(1, LONG, 0, 1001), Request(70, LONG // 2, 0, 3), Request(1, 9)], page=page, **mask))
 
 
+@pytest.mark.parametrize(("heads", "queries"), [(1, 1), (7, 1), (16, 1), (16, 4), (8, 20)])
+@pytest.mark.parametrize("keys", [LONG // 3, LONG, 3 * LONG + 5])
+def test_one_kv_head_has_the_whole_card(heads, queries, keys):
+    """Most of these are merged in two levels. With equal scores, the LSE counts the keys."""
+    call = build([Request(queries, keys)], heads=heads, heads_kv=1)
+    check(call)
+    call["q"].mul_(0)
+    assert (check(call)[1].exp().round() == keys).all()
+
+
 def test_more_splits_than_keys():
     call = build(decodes(1, 0), capacity=4096, num_splits=8)
     out, _ = check(call)

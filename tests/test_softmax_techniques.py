@@ -17,7 +17,7 @@ pytestmark = pytest.mark.hopper
 TECHNIQUES = {
     "skipped rescale": Tiling(lazy_rescale=True),
     "tensor sums": Tiling(tensor_sums=True),
-    "paced tensor sums": Tiling(tensor_sums=True, paced=True, carry=False),
+    "paced tensor sums": Tiling(tensor_sums=True, paced=True),
     "polynomial": Tiling(polynomial_exps=16),
 }
 EACH = pytest.mark.parametrize("tiling", TECHNIQUES.values(), ids=TECHNIQUES)
@@ -27,28 +27,24 @@ def error(found, exact):
     return (found.double() - exact).norm() / exact.norm()
 
 
-@pytest.mark.parametrize("dim", [64, 80, 128])
-def test_tensor_sums_in_fp16_meet_the_usual_bounds(dim):
+@pytest.mark.parametrize(("dim", "dtype"), [(64, torch.bfloat16), (80, torch.bfloat16), (128, torch.float16)])
+def test_tensor_sums_meet_the_usual_bounds_with_or_without_an_lse(dim, dtype):
     for mask in MASKS:
-        check(awkward(dim=dim, dtype=torch.float16), False, **mask, tiling=TECHNIQUES["tensor sums"])
-        check(
-            dense(40, 300, heads=4, dim=dim, dtype=torch.float16),
-            False,
-            **mask,
-            tiling=TECHNIQUES["tensor sums"],
-        )
+        options = mask | {"tiling": TECHNIQUES["tensor sums"]}
+        check(awkward(dim=dim, dtype=dtype), False, **options)
+        case = dense(40, 300, heads=4, dim=dim, dtype=dtype)
+        assert torch.equal(check(case, False, **options)["out"], flash3.flash_attn_func(*case.qkv, **options))
 
 
 @EACH
 @pytest.mark.parametrize("sharpness", [0.1, 1, 8])
 def test_the_error_is_that_of_the_plain_softmax(tiling, sharpness):
-    """Tensor sums add up the rounded weights, so their LSE may be off by one rounding of BF16."""
     case = dense(2, 500, 3000, heads=4)
     case = replace(case, q=case.q * sharpness)
     out, lse = reference.attention(*(x.double() for x in case.qkv), causal=True)
     plain, found = (run(case, False, causal=True, tiling=x) for x in (Tiling(lazy_rescale=False), tiling))
     assert error(found["out"], out) <= 1.25 * error(plain["out"], out)
-    assert (found["lse"].mT - lse).abs().max() <= (2**-8 if tiling.tensor_sums else 2e-4)
+    assert (found["lse"].mT - lse).abs().max() <= 2e-4
 
 
 @EACH
@@ -69,7 +65,7 @@ def test_nan_reaches_its_own_row_alone(tiling):
 
 def test_the_polynomial_in_an_8_bit_lse():
     operands = flash3.quantize(*dense(2, 500, heads=4, dim=128).qkv, "fp8")
-    usual = Tiling(overlap=False, carry=False)
+    usual = Tiling(overlap=False)
     (out, lse), (found, found_lse) = (
         flash3.flash_attn_func(
             *operands, causal=True, return_lse=True, tiling=replace(usual, polynomial_exps=n)

@@ -24,7 +24,6 @@ SWITCHES = [
     {"stage_output": True},
     {"pingpong": False},
     {"overlap": False},
-    {"carry": False},
     {"lazy_rescale": False},
     {"paced": True},
     {"polynomial_exps": 3},
@@ -90,9 +89,7 @@ KINDS = {
         ("8 bits", {"narrow_keys": 48}, "8 bits need narrow_keys to be a multiple of 32"),
         ("8 bits", {"overlap": True}, "8 bits need overlap=False"),
         ("8 bits", {"paced": True}, "8 bits need .* paced=False"),
-        ("8 bits", {"carry": True}, "need carry=False"),
         ("8 bits", {"specialised": False}, "need specialised"),
-        ("cache", {"carry": True}, "need carry=False"),
         ("cache", {"persistent": False}, "a cache needs persistent=True"),
         ("cache", {"tensor_sums": True}, "a cache needs .*tensor_sums=False"),
         ("cache", {"traced": True}, "a cache needs .*traced=False"),
@@ -112,7 +109,7 @@ KINDS = {
 )
 def test_each_kind_of_kernel_refuses_what_it_cannot_do(kind, fields, demand):
     variant = KINDS[kind]
-    usual = tiling.serving_tiling(variant) if variant.cache else tiling.forward_tiling(variant, False)
+    usual = tiling.serving_tiling(variant, False) if variant.cache else tiling.forward_tiling(variant, False)
     usual.check(variant)
     with pytest.raises(ValueError, match=f"{demand}.*, got Tiling"):
         replace(usual, **fields).check(variant)

@@ -47,7 +47,11 @@ class BackwardPass:
                 key_cut if kernel.sweep.owns_keys else plan.cut_queries(problem, kernel.sweep.warpgroups, sms)
             )
 
-        self.launches = [(cache.launcher(x), compiler.constant(cut(x))) for x in kernels_of(variant, sweeps)]
+        kernels = kernels_of(variant, sweeps)
+        cuts = [cut(x).turned(index % 2 == 0) for index, x in enumerate(kernels)]
+        self.launches = [
+            (cache.launcher(x), compiler.constant(y)) for x, y in zip(kernels, cuts, strict=True)
+        ]
         self.parts = key_cut.packing[2]
         self.slots = plan.slots(problem.batch, problem.rows_q, problem.packed_q, GROUP)
         self.workspace_size = sweeps[0].shares_dq * problem.heads * self.slots[0] * GROUP * variant.dim

@@ -1,11 +1,13 @@
 """Launches the forward kernel. Inputs like the last ones cost two allocations and one foreign call."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from flash3.buffers import allocator
 from flash3.hopper import cache, compiler, plan, trace
 from flash3.hopper.operands import addresses, blank, is_walkable, launching, row_layout, tile_layout, walkable
 from flash3.hopper.terms import TermsPass
@@ -14,16 +16,18 @@ from flash3.kernels.forward.kernel import Forward
 from flash3.kernels.forward.layout import Geometry
 from flash3.kernels.quant.format import KEY_BLOCK
 from flash3.kernels.softmax import TINY_SCALE
-from flash3.problem import Lengths, Problem, Terms
+from flash3.problem import DENSE, Lengths, Problem, Terms
+
+NO_SCALES = (None, None, None)
+NULLS = addresses((None, *DENSE, *NO_SCALES))
 
 
 class ForwardPass:
     def __init__(self, problem: Problem, variant: Variant, tiling: Tiling, sms: int) -> None:
         self.problem, self.cut = problem, plan.cut_forward(problem, tiling, sms)
-        self.out_shape, self.out_dtype, self.lse_shape = (
-            problem.out_shape,
-            problem.out_dtype,
-            problem.lse_shape,
+        self.out, self.lse = (
+            _contiguous(problem.out_shape, problem.out_dtype),
+            _contiguous(problem.lse_shape, torch.float32),
         )
         self.launcher = cache.launcher(Forward(variant, tiling))
         if tiling.traced:
@@ -40,15 +44,19 @@ class ForwardPass:
         out: Tensor | None,
         need_lse: bool,
         terms: Terms | None,
-        scales: Sequence[Tensor | None] = (None, None, None),
+        scales: Sequence[Tensor | None] = NO_SCALES,
     ) -> tuple[Tensor, Tensor | None]:
-        if out is None:
-            out = q.new_empty(size=self.out_shape, dtype=self.out_dtype)  # parsed faster by name
-        lse = q.new_empty(size=self.lse_shape, dtype=torch.float32) if need_lse else None
+        empty = allocator(q)
+        out = empty(*self.out) if out is None else out
+        lse = empty(*self.lse) if need_lse else None
         strides = q.stride(), k.stride(), v.stride(), out.stride()
         pointers = q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr()
         arguments, _held = self.terms(terms) if self.terms else (None, None)
-        others = addresses((lse, *lengths, *scales))
+        others = (
+            NULLS
+            if lse is None and lengths is DENSE and scales is NO_SCALES
+            else addresses((lse, *lengths, *scales))
+        )
         geometry = self.direct.get(strides)
         if geometry is not None and not (pointers[0] | pointers[1] | pointers[2] | pointers[3]) & 15:
             launching(self.problem.device, self.launcher, geometry, *pointers, *others, arguments)
@@ -72,3 +80,9 @@ class ForwardPass:
         layouts = map(tile_layout, operands)
         slots = plan.slots(problem.batch, problem.rows_k, problem.packed_k, KEY_BLOCK)
         return compiler.constant(Geometry._make((*layouts, row_layout(problem), self.cut, slots, scale)))
+
+
+def _contiguous(
+    shape: tuple[int, ...], dtype: torch.dtype
+) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    return tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype

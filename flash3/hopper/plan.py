@@ -1,5 +1,6 @@
 """From a problem's sizes to how a kernel will cut it up. Pure arithmetic."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -24,7 +25,19 @@ MAX_LATENT_DIM = 512
 MAX_ROWS = 2**29  # sums of two lengths and a window must fit in 32 bits
 TAIL_WAVES = 2  # of tiles that go out longest first, where tiles differ in length
 CONVOYS = 8  # of a unit's tiles of keys in the tail. Alone, each would find none of its queries in L2
+SLACK = 0.2  # by which a tile of keys may outlast an SM's share of the work, and not be split
 MIN_PART_ROWS = 512  # a tile of keys is not split into parts that walk fewer query rows than this
+
+
+class Order(NamedTuple):
+    """Field for field, the kernels' Order."""
+
+    units: int
+    tile_rows: int
+    convoy: int = 1
+    tail_tiles: int = 1
+    across: int = 0
+    backwards: int = 0
 
 
 class Cut(NamedTuple):
@@ -33,8 +46,11 @@ class Cut(NamedTuple):
     batch: int
     packing: tuple[int, int, int]  # heads and positions of a warpgroup, and heads to an input head
     window: tuple[int, int]
-    order: tuple[int, int, int, int, int]  # the kernels' Order
+    order: Order
     ctas: int
+
+    def turned(self, backwards: bool) -> "Cut":
+        return self._replace(order=self.order._replace(backwards=int(backwards)))
 
 
 def variant_of(dtype: torch.dtype, dim: int, dim_v: int, recipe: Recipe | None = None) -> Variant:
@@ -92,7 +108,7 @@ def cut_queries(problem: Problem, warpgroups: int, sms: int) -> Cut:
     heads = min(divisors, key=lambda heads: group // heads * ceil_div(rows, ROWS // heads * warpgroups))
     units, tile_rows = problem.heads // heads, ROWS // heads * warpgroups
     tiles = units * _tiles(problem.batch, problem.rows_q, problem.packed_q, tile_rows)
-    order = (units, tile_rows, 1, _tail(problem, sms), _across(problem))
+    order = Order(units, tile_rows, 1, _tail(problem, sms), _across(problem))
     return Cut(problem.batch, (heads, ROWS // heads, group), _window(problem), order, min(sms, tiles))
 
 
@@ -109,8 +125,14 @@ def cut_requests(problem: Problem, row_groups: int, sms: int) -> Cut:
     """Packs all the heads that fit, as any request may be one token. Splits then fill the card."""
     group = problem.heads // problem.heads_kv
     heads = next(_divisors(group))
-    order = (problem.heads // heads, ROWS // heads * row_groups, 1, _tail(problem, sms), 0)
+    order = Order(problem.heads // heads, ROWS // heads * row_groups, 1, _tail(problem, sms))
     return Cut(problem.batch, (heads, ROWS // heads, group), _window(problem), order, sms)
+
+
+def decodes(problem: Problem) -> bool:
+    """Whether one warpgroup holds each request's queries, if no request of a packed batch is empty."""
+    longest = problem.rows_q - (problem.batch - 1) * problem.packed_q
+    return longest * next(_divisors(problem.heads // problem.heads_kv)) <= ROWS
 
 
 def pieces(problem: CacheProblem, block_keys: int) -> tuple[int, int]:
@@ -125,10 +147,11 @@ def cut_keys(problem: Problem, warpgroups: int, sms: int) -> Cut:
     tile_rows = ROWS * warpgroups
     tiles = problem.heads_kv * _tiles(problem.batch, problem.rows_k, problem.packed_k, tile_rows)
     walked = mean_rows_q(problem) * (problem.heads // problem.heads_kv)
-    wanted = 2 * sms if _is_triangular(problem) else sms  # the longest tile is twice the mean
-    parts = max(min(wanted // tiles, walked // MIN_PART_ROWS), 1)
+    # Under a causal mask the longest tile is twice the mean.
+    wanted = math.ceil(2 * sms / tiles - SLACK) if _is_triangular(problem) else sms // tiles
+    parts = max(min(wanted, walked // MIN_PART_ROWS), 1)
     convoy = ceil_div(mean_rows_k(problem), tile_rows * CONVOYS) or 1
-    order = (problem.heads_kv * parts, tile_rows, convoy, _tail(problem, sms), _across(problem))
+    order = Order(problem.heads_kv * parts, tile_rows, convoy, _tail(problem, sms), _across(problem))
     left, right = _window(problem)
     return Cut(problem.batch, (1, ROWS, parts), (right, left), order, min(sms, tiles * parts))
 
@@ -136,7 +159,7 @@ def cut_keys(problem: Problem, warpgroups: int, sms: int) -> Cut:
 def cut_rows(problem: Problem, warps: int) -> Cut:
     """For a pass over q's rows with no keys in it."""
     tiles = problem.heads * _tiles(problem.batch, problem.rows_q, problem.packed_q, 32)
-    return Cut(problem.batch, (1, ROWS, 1), (0, 0), (problem.heads, 32, 1, 1, 0), min(warps, tiles))
+    return Cut(problem.batch, (1, ROWS, 1), (0, 0), Order(problem.heads, 32), min(warps, tiles))
 
 
 def slots(batch: int, rows: int, packed: bool, size: int) -> tuple[int, int]:

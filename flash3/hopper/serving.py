@@ -18,7 +18,7 @@ from flash3.hopper.operands import (
     walkable,
 )
 from flash3.hopper.terms import TermsPass
-from flash3.kernels.config import SLAB, SLABS_PER_CONSUMER, Tiling, Variant
+from flash3.kernels.config import ROW_STATISTICS, SLAB, SLABS_PER_CONSUMER, Tiling, Variant
 from flash3.kernels.serving.kernel import Serving
 from flash3.kernels.serving.layout import Descale, Geometry, Paging
 from flash3.kernels.softmax import TINY_SCALE
@@ -56,6 +56,10 @@ def descale(x: Tensor | None, problem: CacheProblem) -> Descale:
     return Descale._make(stride * x.itemsize for stride in x.expand(shape).stride())
 
 
+def load(variant: Variant, tiling: Tiling) -> compiler.Launcher:
+    return cache.launcher(Serving(variant, tiling))
+
+
 class ServingPass:
     def __init__(self, problem: CacheProblem, variant: Variant, tiling: Tiling, sms: int) -> None:
         self.problem, self.tiling, attention = problem, tiling, problem.attention
@@ -63,11 +67,11 @@ class ServingPass:
         self.out_shape, self.out_dtype = attention.out_shape, attention.out_dtype
         self.negates = attention.scale < 0 and variant.cache != "e4m3"
         slabs = SLABS_PER_CONSUMER * tiling.warpgroups * sms * (problem.max_splits != 1)
-        self.workspace_size = slabs * SLAB * (2 + tiling.out_columns(variant))
+        self.workspace_size = slabs * SLAB * (ROW_STATISTICS + tiling.out_columns(variant))
         block_bytes = tiling.block_keys * (attention.dim + attention.dim_v) * problem.dtype.itemsize
         stages = tiling.e4m3_stages if variant.cache == "e4m3" else tiling.stages
         self.in_flight = min(max(round(IN_FLIGHT_BYTES / block_bytes), 2), stages)
-        self.launcher = cache.launcher(Serving(variant, tiling))
+        self.launcher = load(variant, tiling)
         self.terms = TermsPass(attention, variant.features, problem.tree) if variant.features else None
         self.geometries: dict[tuple[object, ...], Any] = {}
         self.direct: set[tuple[object, ...]] = set()  # shapes and strides that TMA is known to walk

@@ -34,8 +34,9 @@ def _variant(
 
 
 @cache
-def _default_tiling(variant: Variant) -> Tiling:
-    return tiling.serving_tiling(variant)
+def default_tilings(variant: Variant) -> tuple[Tiling, Tiling]:
+    """For any batch, and for one that only decodes."""
+    return tiling.serving_tiling(variant, decodes=False), tiling.serving_tiling(variant, decodes=True)
 
 
 class HopperCache:
@@ -45,7 +46,13 @@ class HopperCache:
         self.problem = replace(problem, max_splits=1) if attention.deterministic else problem
         self.sms = torch.cuda.get_device_properties(attention.device).multi_processor_count
         self.variant = serving_variant(problem)
-        self.tiling = attention.tiling or _default_tiling(self.variant)
+        # The two round differently, and a deterministic request must not depend on its neighbours.
+        self.choices = (
+            [attention.tiling]
+            if attention.tiling
+            else default_tilings(self.variant)[: 2 - attention.deterministic]
+        )
+        self.tiling = self.choices[-1 if plan.decodes(attention) else 0]
         self.tiling.check(self.variant)
         self.is_empty = 0 in (attention.batch, attention.rows_q)
         self.appends = bool(attention.batch and (problem.rows_new or problem.rotary))
@@ -76,8 +83,10 @@ class HopperCache:
 
     @cached_property
     def _serving(self) -> "ServingPass":
-        from flash3.hopper.serving import ServingPass
+        from flash3.hopper.serving import ServingPass, load
 
+        for choice in self.choices:  # so that a new shape never compiles
+            load(self.variant, choice)
         return ServingPass(self.problem, self.variant, self.tiling, self.sms)
 
     @cached_property

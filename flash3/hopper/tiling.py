@@ -8,6 +8,7 @@ from flash3.kernels.config import PANEL, SHARED_BYTES, Sweep, Tiling, Variant
 from flash3.problem import Problem
 
 FUSED_FROM = 2048  # keys that a query must see for the fused sweep to pay for its passes over memory
+USUAL_DENSITY = 0.25  # of a block mask, which the host does not read
 
 
 class Row(NamedTuple):
@@ -19,23 +20,26 @@ class Row(NamedTuple):
     split: tuple[Sweep, ...]  # deterministic, and with no workspace
     fused: Sweep | None = None  # five GEMMs in place of seven, but two more passes over memory
     sliding: Tiling | None = None  # the forward pass under a sliding window, where it differs
+    cached: Tiling | None = None  # and on a cache, whose loads cost more
 
 
 # fmt: off
 TABLE = (
     Row(
         64, 64,
-        forward=Tiling(3, 128, 64, stages=4, q_stages=2, stage_output=True, pingpong=False, paced=True),
+        forward=Tiling(
+            3, 128, 64, stages=4, q_stages=2, stage_output=True, pingpong=False, paced=True, tensor_sums=True,
+        ),
         sliding=Tiling(3, 96, 32, stages=4, q_in_registers=True, stage_output=True, pingpong=False),
         split=(
-            Sweep("q", 3, 64, stages=6, owned_in_registers=True, stage_output=True, pingpong=False),
+            Sweep("q", 3, 64, stages=5, owned_stages=2, stage_output=True, pingpong=False),
             Sweep("kv", 2, 128, 64, stages=3, owned_stages=2, stage_output=True, pingpong=False),
         ),
         fused=Sweep("qkv", 2, 96, stages=4, owned_in_registers=True, greedy=True),
     ),
     Row(
         96, 96,
-        forward=Tiling(3, 96, 32, stages=3),
+        forward=Tiling(3, 64, 0, stages=4, stage_output=True),
         split=(
             Sweep("q", 3, 64, stage_output=True),
             Sweep("kv", 2, 96, 48, stage_output=True),
@@ -44,7 +48,8 @@ TABLE = (
     ),
     Row(
         128, 128,
-        forward=Tiling(3, 80, 48, stages=3, stage_output=True),
+        forward=Tiling(3, 64, 0, stages=4, stage_output=True, paced=True),
+        cached=Tiling(3, 80, 48),
         split=(
             Sweep("q", 2, 128, 64, stage_output=True),
             Sweep("kv", 2, 64, 32, stages=3, stage_output=True, pingpong=False, preload=True),
@@ -58,7 +63,8 @@ TABLE = (
     ),
     Row(
         256, 256,
-        forward=Tiling(2, 80, 48),
+        forward=Tiling(2, 64, 0, stage_output=True),
+        cached=Tiling(2, 80, 48),
         split=(
             Sweep("q", 2, 48),
             Sweep("k", 2, 48, pingpong=False, preload=True),
@@ -106,23 +112,34 @@ SPARSE = (
     ),
     CROWDED[-1],
 )
-# A block mask alone tests no element, which leaves registers for wider steps.
+# A block mask alone tests no element, which leaves registers for wider steps and the fused sweep.
 BLOCKS = (
     SPARSE[0],
-    SPARSE[1]._replace(split=(Sweep("q", 2, 128, stage_output=True), SPARSE[1].split[1])),
+    SPARSE[1]._replace(split=(Sweep("q", 2, 128, stage_output=True), SPARSE[1].split[1]), fused=TABLE[2].fused),
     SPARSE[2],
 )
 EIGHT_BIT = {  # the forward pass, for head dims up to these
-    (64, 64): Tiling(3, stages=4, q_stages=2, stage_output=True, pingpong=False, overlap=False, carry=False),
-    (128, 128): Tiling(3, stages=4, stage_output=True, overlap=False, carry=False),
-    (256, 256): Tiling(2, q_stages=2, overlap=False, carry=False),
+    (64, 64): Tiling(3, stages=4, q_stages=2, stage_output=True, pingpong=False, overlap=False),
+    (128, 128): Tiling(3, stages=4, stage_output=True, overlap=False),
+    (256, 256): Tiling(2, q_stages=2, overlap=False),
 }
 E4M3_CACHE = {
-    (64, 64): Tiling(2, 128, 64, carry=False, e4m3_stages=4),
-    (128, 128): Tiling(2, 128, 64, carry=False),
-    (256, 256): Tiling(1, 64, 0, carry=False),
+    (64, 64): Tiling(2, 128, 64, e4m3_stages=4),
+    (128, 128): Tiling(2, 128, 64),
+    (256, 256): Tiling(1, 64, 0),
 }
-LATENT = Tiling(2, 64, 0, pingpong=False, overlap=False, carry=False)
+# With one consumer, a launch is shorter. Its blocks are about 32 KiB of the cache.
+DECODE = {
+    (64, 64): Tiling(1, 128, 0, stages=3, prefetch=True),
+    (128, 128): Tiling(1, 64, 0, stages=3, q_in_registers=True, prefetch=True),
+    (256, 256): Tiling(1, 64, 0, stages=3, prefetch=True),
+}
+E4M3_DECODE = {
+    (64, 64): Tiling(1, 128, 0, q_in_registers=True, prefetch=True, e4m3_stages=4),
+    (128, 128): Tiling(1, 128, 64, q_in_registers=True, prefetch=True),
+    (256, 256): Tiling(1, 64, 0, prefetch=True),
+}
+LATENT = Tiling(2, 64, 0, pingpong=False, overlap=False, prefetch=True)
 # fmt: on
 
 
@@ -131,15 +148,22 @@ def forward_tiling(variant: Variant, sliding: bool) -> Tiling:
     if variant.format:
         return _look_up(EIGHT_BIT, variant)
     row = _row(variant)
-    return row.sliding if sliding and row.sliding else row.forward
+    chosen = row.sliding if sliding and row.sliding else row.forward
+    # The sums pay only where they ride on the PV product, which takes a V of exactly one panel.
+    return chosen if variant.dim_v == PANEL else replace(chosen, tensor_sums=False)
 
 
-def serving_tiling(variant: Variant) -> Tiling:
-    """One for prefill and decode alike: the forward pass's, with all spare memory given to its rings."""
-    if variant.cache != "plain":
-        return LATENT if variant.cache == "latent" else _look_up(E4M3_CACHE, variant)
+def serving_tiling(variant: Variant, decodes: bool) -> Tiling:
+    """For any mix of requests, it is the forward pass's, with all spare memory given to its rings."""
+    if variant.cache == "latent":
+        return LATENT
+    if variant.cache == "e4m3":
+        return _look_up(E4M3_DECODE if decodes else E4M3_CACHE, variant)
+    if decodes:
+        return _look_up(DECODE, variant)
     in_panels = replace(variant, dim=ceil_div(variant.dim, PANEL) * PANEL)  # as shared memory holds it
-    base = replace(_row(in_panels).forward, q_stages=1, stage_output=False, carry=False)
+    row = _row(in_panels)
+    base = replace(row.cached or row.forward, q_stages=1, stage_output=False, tensor_sums=False)
     deeper = (replace(base, stages=stages) for stages in range(8, 1, -1))
     return next(x for x in deeper if x.shared_bytes(variant) <= SHARED_BYTES)
 
@@ -153,7 +177,8 @@ def backward_choices(variant: Variant, deterministic: bool) -> list[tuple[Sweep,
 
 def backward_sweeps(variant: Variant, problem: Problem) -> tuple[Sweep, ...]:
     choices = backward_choices(variant, problem.deterministic)
-    return choices[-1] if mean_keys_seen(problem) >= FUSED_FROM else choices[0]
+    seen = mean_keys_seen(problem) * (USUAL_DENSITY if problem.block_size else 1)
+    return choices[-1] if seen >= FUSED_FROM else choices[0]
 
 
 def _look_up(table: dict[tuple[int, int], Tiling], variant: Variant) -> Tiling:

@@ -16,6 +16,7 @@ from torch import Tensor, UntypedStorage
 
 from flash3 import cache_dispatch, dispatch, low_level
 from flash3.arguments import Options
+from flash3.buffers import allocator
 from flash3.cache_arguments import CacheOptions
 from flash3.cache_interface import varlen_operands
 from flash3.dispatch import is_hopper
@@ -23,7 +24,7 @@ from flash3.dropout import dropout_seed
 from flash3.extras import to_extras
 from flash3.hopper.plan import MAX_DIM
 from flash3.integrations.pytorch_kernels import in_front
-from flash3.problem import Lengths
+from flash3.problem import DENSE, Lengths
 
 DISPATCH_KEY = "CUDA"
 
@@ -60,7 +61,7 @@ def forward(query: Tensor, *arguments: Any, **keywords: Any) -> tuple[Tensor | N
     if results is None:
         return None
     out, lse, seed = results
-    empty = allocator(query)
+    empty = allocator(query)  # calls cannot share these: a compiled CUDA graph wants its outputs in its pool
     state = empty((2,), (1,), torch.uint64) if seed is None else _to_state(seed)
     return out, lse, state, empty((), (), torch.uint64), empty((0,), (1,), query.dtype)
 
@@ -105,7 +106,7 @@ def _attend(
     extras = to_extras(alibi_slopes=alibi_slopes, seed=seed)
     if block_table is None:
         dense = cum_seq_q is None and cum_seq_k is None and seqused_k is None
-        lengths = dispatch.DENSE if dense else Lengths(cum_seq_q, cum_seq_k, None, seqused_k)
+        lengths = DENSE if dense else Lengths(cum_seq_q, cum_seq_k, None, seqused_k)
         return *dispatch.forward(query, key, value, lengths, options, out, True, extras), seed
     used = cum_seq_k.diff() if seqused_k is None and cum_seq_k is not None else seqused_k
     operands = varlen_operands(query, key, value, Lengths(cum_seq_q, seqused_k=used), block_table, extras)
@@ -164,17 +165,6 @@ def suits(query: Tensor, value: Tensor, dropout_p: float) -> bool:
         and dropout_p < 1
         and is_hopper(query.device)
     )
-
-
-def allocator(like: Tensor) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
-    """Takes (shape, strides, dtype), for the outputs that an operator must have and nothing reads.
-
-    Inductor's skips the dispatcher, which is most of the cost, but knows only the current device. Calls
-    cannot share these outputs: a compiled CUDA graph demands that all of its own lie in its pool.
-    """
-    if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
-        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined, no-any-return, unused-ignore]
-    return lambda shape, strides, dtype: like.new_empty_strided(shape, strides, dtype=dtype)
 
 
 def _to_state(seed: Tensor) -> Tensor:

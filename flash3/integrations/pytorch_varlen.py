@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend
 
 from flash3 import routes
 from flash3.arguments import Options
+from flash3.buffers import allocator
 from flash3.integrations import pytorch_ops
 from flash3.integrations.pytorch_kernels import in_front
 from flash3.problem import Lengths
@@ -67,4 +68,4 @@ def _attend(
     left, right = window_size
     lengths, options = Lengths(cu_seq_q, cu_seq_k), Options(scale, is_causal, (left, right), False, None)
     out, lse = routes.recorded_if_needed(query, key, value, lengths, options, None, True, None)
-    return out, lse, pytorch_ops.allocator(query)((2,), (1,), torch.uint64)
+    return out, lse, allocator(query)((2,), (1,), torch.uint64)

@@ -30,7 +30,7 @@ class Walk:
         heads = divide(call.geometry.q.heads, call.geometry.k.heads)[0] if sweep.owns_keys else Int32(1)
         walked = heads if sweep.owns_keys else None
         sparse = Sparse.create(terms, call.partition, features, sweep.block, sweep.warpgroups, walked)
-        return Walk(call, heads, sparse, GROUP if sweep.shares_dq else features.alignment(sweep.block), sweep)
+        return Walk(call, heads, sparse, max(GROUP * sweep.shares_dq, features.alignment(sweep.block)), sweep)
 
     def trim(self, work: Work) -> Work:
         work = work.aligned(self.alignment)

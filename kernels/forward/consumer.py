@@ -11,10 +11,11 @@ from flash3.kernels.config import Tiling, Variant
 from flash3.kernels.forward.feeder import Feeder
 from flash3.kernels.forward.layout import Buffers
 from flash3.kernels.hopper.dsl import ceil_div, jit, select, warp
-from flash3.kernels.hopper.fragment import Accumulator, Packed
+from flash3.kernels.hopper.fragment import HALVES, Accumulator, Packed
 from flash3.kernels.hopper.gemm import Gemm
 from flash3.kernels.hopper.ring import TileRing, Turns
 from flash3.kernels.hopper.tile import Tile
+from flash3.kernels.hopper.tma import Box
 from flash3.kernels.mask import Band
 from flash3.kernels.output import Direct, Output, Staged
 from flash3.kernels.score import Scoring, hide_masked
@@ -108,9 +109,6 @@ class Consumer:
                 self.walk(visit)
             self.end(visit)
             visit = self.next_visit()
-        self.close()
-
-    def close(self) -> None:
         self.output.close()
         self.tracer.mark(Phase.DONE)
 
@@ -129,7 +127,7 @@ class Consumer:
     def open(self, visit: Visit) -> None:
         """A tile's first step, which takes its last block, no wider than the rows reach."""
         if cutlass.const_expr(self.sparse is not None):
-            self.sparse.start(self.buffers.queue.recall(0))
+            self.sparse.start(self.buffers.queue.recall())
         self.tracer.mark(Phase.WAIT_Q)
         self.q.wait()
         if cutlass.const_expr(self.q_held is not None):
@@ -160,7 +158,7 @@ class Consumer:
         if cutlass.const_expr(self.feeder is not None):
             if warp() == 4:
                 self.tracer.mark(Phase.LOAD)
-                self.feeder.feed(self.buffers.queue.recall(0), block)
+                self.feeder.feed(self.buffers.queue.recall(), block)
 
     def wait_for_k(self) -> None:
         self.tracer.mark(Phase.WAIT_K)
@@ -191,7 +189,7 @@ class Consumer:
         """Where the step's keys start. Each step asks once."""
         if not self.sparse:
             return Stop(visit.first_key + block * self.tiling.block_keys, Int32(0), Boolean(True))
-        work = self.buffers.queue.recall(0)
+        work = self.buffers.queue.recall()
         return self.sparse.next(work, self.share(work).rank)
 
     @jit
@@ -201,6 +199,11 @@ class Consumer:
         hide_masked(s, self.scoring, self.sparse, visit.site, stop, -math.inf)
         if visit.band.cuts(self.partition.packing.positions, stop.column, s.columns):
             visit.band.apply(s, self.rows.positions, stop.column)
+
+    def write(self, box: Box, o: Accumulator, normalisers: cute.Tensor) -> None:
+        o.scale_rows(normalisers)
+        live = [~(normalisers[half] == 0.0) for half in HALVES]
+        self.output.write(box, o.finished(self.variant.dtype, live))
 
     def share(self, work: Work) -> Share:
         groups = self.tiling.row_groups(self.variant)

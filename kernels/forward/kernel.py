@@ -165,8 +165,9 @@ class Forward:
         variant, tiling = self.variant, self.tiling
         staged = Staged(o, buffers.out.nth(index), index) if buffers.out else None
         common = Consumer.parts(index, geometry, buffers, out, lse, staged, terms, variant, tiling)
+        needs_lse = (lse != 0) | variant.features.sinks
         if scales:
-            softmax = BlockSoftmax.create((lse != 0) | variant.features.sinks, tiling)
+            softmax = BlockSoftmax.create(needs_lse, tiling)
             accumulator = Accumulator.allocate(variant.dim_v, 0.0)
             return Promoting(
                 **common,
@@ -177,7 +178,9 @@ class Forward:
                 row_scales=registers(2, Float32, 0),
                 shifts=registers(2, Float32, 0),
             )
-        return Pipelined(**common, **Pipelined.state(common["scoring"].unit, buffers.ones, variant, tiling))
+        return Pipelined(
+            **common, **Pipelined.state(common["scoring"].unit, needs_lse, buffers.ones, variant, tiling)
+        )
 
 
 def _sources(

@@ -49,7 +49,9 @@ class Buffers:
         k = Tile.allocate(arena, stages, tiling.block_keys, variant.qk_columns)
         v = Tile.allocate(arena, stages, *variant.v_tile(tiling.block_keys))
         ones = Tile.allocate(arena, 1, STEP, ONES) if tiling.sums_beside_v(variant) else None
-        out = Tile.allocate(arena, count, ROWS, variant.dim_v) if tiling.stage_output else None
+        out = (
+            Tile.allocate(arena, count, ROWS, tiling.staged_columns(variant)) if tiling.stage_output else None
+        )
         writers = 4 * tiling.wideners if variant.cache == "e4m3" else 1
         readers = 4 * count + tiling.traced  # a trace has a warp that watches the loads
         return Buffers(

@@ -1,18 +1,18 @@
-"""The 16-bit consumer: attention for 64 rows at a time, as one unbroken stream of steps.
+"""The 16-bit consumer: attention for 64 rows at a time.
 
 Step j starts S_j = Q K_j^T together with O += P_{j-1} V_{j-1}, and takes the softmax of S_j while the
-second product runs. The stream does not drain between tiles: the step that opens a tile carries the
-last product of the tile before, and writes that tile out.
+second product runs. So a tile opens with a step that has no PV, and ends with a PV that has no step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, cute
 
-from flash3.kernels.config import ONES, STEP, Tiling, Variant
+from flash3.kernels.config import ONES, Tiling, Variant
 from flash3.kernels.forward.consumer import Consumer, Visit
 from flash3.kernels.hopper.dsl import jit, registers
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, Packed
@@ -32,107 +32,91 @@ class Pipelined(Consumer):
     pv: Gemm
 
     @staticmethod
-    def state(unit: Float32, ones: Tile | None, variant: Variant, tiling: Tiling) -> dict[str, Any]:
+    def state(
+        unit: Float32, needs_lse: Boolean, ones: Tile | None, variant: Variant, tiling: Tiling
+    ) -> dict[str, Any]:
         o = Accumulator.allocate(tiling.out_columns(variant) + ONES * tiling.tensor_sums, 0.0)
         return {
-            "softmax": Softmax.create(unit, tiling),
+            "softmax": Softmax.create(unit, needs_lse, tiling),
             "p": Packed.allocate(tiling.block_keys),
             "pending": registers(1, Int32, 0),
             "pv": Gemm(o, variant.pv_dtype, tiling.block_keys, accumulate=True, ones=ones),
         }
 
-    @jit
-    def run(self) -> None:
-        self.turns.start()
-        visit = self.next_visit()
-        while visit.valid:
-            self.skip(visit)
-            if visit.blocks > 0:
-                carries = self.pending[0] > 0
-                self.open(visit)
-                if carries & self.tiling.carry:
-                    self._write()
-                self.pv.result.clear()
-                self.walk(visit)
-            following = self.next_visit()
-            # P can wait for the next tile only if that starts at once: skipping would need its V stage.
-            starts = (following.blocks > 0) & (following.skipped == 0)
-            if visit.has_rows & ~((visit.blocks > 0) & starts & self.tiling.carry):
-                self._drain()
-            visit = following
-        self.close()
+    def begin(self) -> None:
+        self.pv.result.clear()
 
-    def step(self, visit: Visit, block: Int32, width: int, opens: bool) -> None:
+    @jit
+    def step(self, visit: Visit, block: Int32, width: Constexpr[int], opens: Constexpr[bool]) -> None:
         self.feed(block)
-        s = self._first_step(visit, block, width) if opens else self._later_step(visit, block)
+        self.wait_for_k()
+        self.take_turn(visit)
+        qk = self.issue_qk(width)
+        if cutlass.const_expr(not opens):
+            self._issue_pv()
+        self.turns.give(visit.in_turns)
+
+        stop = self.stop(visit, block)
+        self.tracer.mark(Phase.QK)
+        qk.wait(pending=int(self.tiling.overlap and not opens))
         self.tracer.mark(Phase.SOFTMAX)
+        s = qk.result
+        self.release_qk(block, opens)
+        self.score(s, visit, stop)
+        if cutlass.const_expr(opens):
+            self.softmax.begin(s)
+            self.scoring.drop(visit.site, stop.column, s)
+        else:
+            self._update(s, visit, stop)
         self.p.assign(s.rounded(self.pv.dtype))
         self.pending[0] = width
 
     @jit
-    def _later_step(self, visit: Visit, block: Int32) -> Accumulator:
-        self.wait_for_k()
-        self.take_turn(visit)
-        qk = self.issue_qk(self.tiling.block_keys)
-        self._issue_pv(self.wait_for_v(), self.tiling.widths)
-        self.turns.give(visit.in_turns)
+    def end(self, visit: Visit) -> None:
+        if visit.has_rows:
+            work = self.buffers.queue.recall()
+            share = self.share(work)
+            self.drain(partial(self._write_lses, work.target(share), share.used))
+            self._write(work.target(share))
 
-        s, stop = self._scores(qk, visit, block, opens=False)
-        sums = self.softmax.sums() if cutlass.const_expr(not self.tiling.deferred_division) else None
+    @jit
+    def drain(self, meanwhile: Constexpr[Callable[[], None]]) -> None:
+        """A tile's last product, if it saw any key, beside work that needs no O."""
+        if self.pending[0] > 0:
+            self._issue_pv()
+            meanwhile()
+            self._wait_for_pv()
+            self.buffers.v.release()
+        else:
+            meanwhile()
+        self.pending[0] = 0
+
+    def finish(self, half: int, box: Box, used: Boolean, counts_sink: Boolean | bool = True) -> Float32:
+        """Ends a row: leaves its normaliser in the softmax's `rescale`, and returns its LSE."""
+        lse, head = self.softmax.finish(half, used), self.rows.at(box, half).head
+        self.softmax.rescale[half], lse = self.scoring.finish(
+            self.softmax.rescale[half], lse, head, used & counts_sink
+        )
+        return lse
+
+    @jit
+    def _update(self, s: Accumulator, visit: Visit, stop: Stop) -> None:
+        """Turns scores into weights while PV runs, and then brings O into line with them."""
+        sums = None if cutlass.const_expr(self.tiling.deferred_division) else self.softmax.sums()
         moved = self.softmax.update(s)
         self.scoring.drop(visit.site, stop.column, s)
-
-        # Waiting for PV inside a branch first keeps ptxas from hoisting the wait above the exponentials.
+        # Waiting inside a branch first keeps ptxas from hoisting the wait above the exponentials.
         if moved:
             self._wait_for_pv()
             self._rescale(sums)
         self._wait_for_pv()
         self.buffers.v.release()
-        return s
-
-    @jit
-    def _first_step(self, visit: Visit, block: Int32, width: Constexpr[int]) -> Accumulator:
-        """The same, but any PV is the last of the tile before.
-
-        With nothing to carry, the shortest product runs on whatever is there, and O is cleared after it: a
-        path with no product at all makes ptxas serialise every WGMMA of the kernel.
-        """
-        carries = self.pending[0] > 0
-        self.wait_for_k()
-        self.take_turn(visit)
-        qk = self.issue_qk(width)
-        if cutlass.const_expr(self.tiling.carry):
-            if carries:
-                self.wait_for_v()
-            self._issue_pv(self.buffers.v.current, sorted({STEP, *self.tiling.widths}))
-        self.turns.give(visit.in_turns)
-        if cutlass.const_expr(self.tiling.carry):
-            if carries:
-                self._normalise()
-
-        s, stop = self._scores(qk, visit, block, opens=True)
-        self.softmax.begin(s)
-        self.scoring.drop(visit.site, stop.column, s)
-
-        if cutlass.const_expr(self.tiling.carry):
-            if carries:
-                self._wait_for_pv()
-                self.buffers.v.release()
-            self._wait_for_pv()
-        return s
-
-    def _scores(self, qk: Gemm, visit: Visit, block: Int32, opens: bool) -> tuple[Accumulator, Stop]:
-        stop = self.stop(visit, block)
-        self.tracer.mark(Phase.QK)
-        qk.wait(pending=int(self.tiling.overlap and (self.tiling.carry or not opens)))
         self.tracer.mark(Phase.SOFTMAX)
-        self.release_qk(block, opens)
-        self.score(qk.result, visit, stop)
-        return qk.result, stop
 
-    def _issue_pv(self, v: Tile, widths: Sequence[int]) -> None:
+    def _issue_pv(self) -> None:
+        v = self.wait_for_v()
         self.tracer.mark(Phase.PV)
-        self.pv.issue(self.p, v, self.pending[0], widths)
+        self.pv.issue(self.p, v, self.pending[0], self.tiling.widths)
 
     def _wait_for_pv(self) -> None:
         self.tracer.mark(Phase.PV)
@@ -147,44 +131,14 @@ class Pipelined(Consumer):
                 self.softmax.rescale[half] *= sums[half]
         self.pv.result.scale_rows(self.softmax.rescale)
 
-    def finish(self, half: int, box: Box, used: Boolean, counts_sink: Boolean | bool = True) -> Float32:
-        """Ends a row: leaves its normaliser in the softmax's `rescale`, and returns its LSE."""
-        lse, head = self.softmax.finish(half, used), self.rows.at(box, half).head
-        self.softmax.rescale[half], lse = self.scoring.finish(
-            self.softmax.rescale[half], lse, head, used & counts_sink
-        )
-        return lse
-
-    @jit
-    def _drain(self) -> None:
-        """Ends a tile that no step follows. One that saw no key has nothing pending, and writes zeros."""
-        if self.pending[0] > 0:
-            self._issue_pv(self.wait_for_v(), self.tiling.widths)
-            self._normalise()
-            self._wait_for_pv()
-            self.buffers.v.release()
-        else:
-            self.pv.result.clear()
-            self._normalise()
-        self.pending[0] = 0
-        self._write()
-
-    def _normalise(self) -> None:
-        """Ends the softmax of the tile before. It runs beside the last product, unless that has the sums."""
-        if self.tiling.tensor_sums:
-            self._wait_for_pv()
-            self.softmax.take_sums([self.pv.result.row(half)[-1] for half in HALVES])
+    def _write_lses(self, box: Box, used: Int32) -> None:
         self.tracer.mark(Phase.OUTPUT)
-        work = self.buffers.queue.recall(1)
-        share = self.share(work)
-        box = work.target(share)
         for half in HALVES:
-            lse = self.finish(half, box, self.rows.positions[half] < share.used)
+            lse = self.finish(half, box, self.rows.positions[half] < used)
             self.lse.write(self.rows.at(box, half), lse, self.rows.inside(box, half))
 
-    def _write(self) -> None:
+    def _write(self, box: Box) -> None:
         self.tracer.mark(Phase.OUTPUT)
-        work, o = self.buffers.queue.recall(1), self.pv.result.left(self.variant.dim_v)
-        o.scale_rows(self.softmax.rescale)
-        live = [~(self.softmax.rescale[half] == 0.0) for half in HALVES]
-        self.output.write(work.target(self.share(work)), o.finished(self.variant.dtype, live))
+        for half in HALVES if self.tiling.tensor_sums else ():
+            self.softmax.divide(half, self.pv.result.row(half)[-1])
+        self.write(box, self.pv.result.left(self.variant.dim_v), self.softmax.rescale)

@@ -34,7 +34,7 @@ class Promoting(Consumer):
     shifts: cute.Tensor  # what centring took from the products, if they need it back
 
     def begin(self) -> None:
-        work = self.buffers.queue.recall(0)
+        work = self.buffers.queue.recall()
         box = work.source(self.share(work), work.head)
         for half in HALVES:
             row = self.rows.at(box, half), self.rows.inside(box, half)
@@ -111,7 +111,7 @@ class Promoting(Consumer):
 
     def _write(self) -> None:
         self.tracer.mark(Phase.OUTPUT)
-        work, normalisers = self.buffers.queue.recall(0), registers(2, Float32)
+        work, normalisers = self.buffers.queue.recall(), registers(2, Float32)
         share = self.share(work)
         box = work.target(share)
         for half in HALVES:
@@ -123,6 +123,4 @@ class Promoting(Consumer):
                 lse = select(normaliser == 0.0, lse, lse + shift * self.scale)
             normalisers[half], lse = self.scoring.finish(normaliser, lse, row.head, used)
             self.lse.write(row, lse, inside)
-        self.o.scale_rows(normalisers)
-        live = [~(normalisers[half] == 0.0) for half in HALVES]
-        self.output.write(box, self.o.finished(self.variant.dtype, live))
+        self.write(box, self.o, normalisers)

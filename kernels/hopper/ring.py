@@ -143,8 +143,8 @@ class TileRing:
 class Queue:
     """A Ring whose stages are records: dataclasses of Int32 that one warp sends to the others.
 
-    It has a slot for each cursor value, two laps' worth, so that a reader who has taken a record can
-    still look back at the one before.
+    It has a slot for each cursor value, two laps' worth, so that a reader can still look at the record
+    that it has taken and released.
     """
 
     ring: Ring
@@ -170,9 +170,9 @@ class Queue:
         self.ring.release()
         return record
 
-    def recall(self, age: int) -> Any:
-        """The record last taken (0) or the one before (1). Reading it again spares the registers."""
-        return self._read(self._slot(-1 - age))
+    def recall(self) -> Any:
+        """The record last taken. Reading it again spares the registers."""
+        return self._read(self._slot(-1))
 
     def _slot(self, offset: int) -> Int32:
         index = (self.ring.cursor[0] + offset) & (2 * self.ring.stages - 1)

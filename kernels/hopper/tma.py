@@ -105,17 +105,21 @@ class Tma:
             for column, address in tile.from_row(i * rows).panels():
                 self._issue(instruction, place, column, address, ring.full, policy)
 
-    def prefetch(self, columns: int, box: Box) -> None:
-        """Brings a tile as far as L2."""
+    def prefetch(self, columns: int, box: Box, by_lanes: Boolean | None = None) -> None:
+        """Brings a tile as far as L2. With `by_lanes`, each lane for which it holds brings its own."""
+        instruction = f"cp.async.bulk.prefetch.tensor.5d.L2.global [$0, {vector(1, 5)}]"
         for column in range(0, columns, PANEL):
-            self._issue(
-                f"cp.async.bulk.prefetch.tensor.5d.L2.global [$0, {vector(1, 5)}]", self.locate(box), column
-            )
+            if by_lanes is None:
+                self._issue(instruction, self.locate(box), column)
+            else:
+                ptx(f"@$6 {instruction};", self.descriptor, column, *self.locate(box), by_lanes)
 
-    def store(self, tile: Tile, box: Box) -> None:
+    def store(self, tile: Tile, box: Box, first_column: int) -> None:
         copy = "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
         for column, address in tile.panels():
-            self._issue(f"{copy} [$0, {vector(1, 5)}], [$6]", self.locate(box), column, address)
+            self._issue(
+                f"{copy} [$0, {vector(1, 5)}], [$6]", self.locate(box), first_column + column, address
+            )
         cute.arch.cp_async_bulk_commit_group()
 
     def locate(self, box: Box) -> list[Int32]:

@@ -16,8 +16,12 @@ from flash3.kernels.hopper.dsl import ceil_div, clamp, jit, ptx, select, vector,
 from flash3.kernels.schedule import WARP
 from flash3.kernels.sequence import Packing, Span
 from flash3.kernels.serving.layout import Geometry
+from flash3.kernels.serving.partials import merge_levels
+from flash3.kernels.softmax import exp2
 
 GOOD_FIT = 0.85  # share of the CTAs' time that is spent on keys
+# Merging a row takes about as long as walking a key, so the best count is a power of keys over rows.
+USEFUL_POWER = {1: 0.5, 2: 0.6}  # by the merge's levels
 
 
 class Request(NamedTuple):
@@ -71,9 +75,10 @@ class Balance:
         share, waves = ptx("ld.shared.v2.f32 {$0, $1}, [$2];", self.plan, returns=[Float32] * 2)
         waves = cutlass.max(Int32(cute.arch.fmin(waves, room)), 1)
         balanced = Float32(keys) * Float32(waves) * _inverse(share)
-        # One warpgroup merges a tile's splits. Past this many, that takes longer than they save.
+        # Past this many splits, their merge takes longer than they save.
         merged = cutlass.min(request.queries.rows * self.geometry.partition.packing.heads, ROWS)
-        useful = cute.math.sqrt(Float32(keys) * _inverse(merged), fastmath=True)
+        power = USEFUL_POWER[merge_levels(self.tiling.warpgroups)]
+        useful = exp2(power * cute.math.log2(Float32(keys) * _inverse(merged), fastmath=True))
         most = cutlass.min(ceil_div(keys, self.tiling.block_keys), self.geometry.max_splits)
         count = cutlass.max(clamp(Int32(cute.arch.fmin(balanced, useful)), 0, most), 1)
         return [tiles * count, select(count > 1, tiles * count * slabs, 0)], count

@@ -62,7 +62,7 @@ class Cache:
     def _page(self, entry: Int32, index: Int32, wanted: Boolean) -> Int32:
         wanted &= Uint32(entry) < Uint32(self.paging.entries)
         address = self.at.page_table + 4 * (Int64(entry) * self.paging.table_stride + Int64(index))
-        page = load_or(address, entry, wanted & (self.at.page_table != 0))
+        page = load_or(address, entry, wanted & (self.at.page_table != 0), self.fresh)
         return select(wanted & (Uint32(page) < Uint32(self.paging.pages)), page, -1)
 
     def _read(self, array: Int64, request: Int32, default: Int32) -> Int32:

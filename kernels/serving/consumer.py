@@ -7,8 +7,8 @@ from functools import partial
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
-from flash3.kernels.config import SLAB, SLABS_PER_CONSUMER
-from flash3.kernels.forward.consumer import Consumer, Visit
+from flash3.kernels.config import SLAB
+from flash3.kernels.forward.consumer import Visit
 from flash3.kernels.forward.pipelined import Pipelined
 from flash3.kernels.hopper.dsl import divide, jit, registers, select, store_global
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, pair_up
@@ -36,13 +36,10 @@ class Cached(Pipelined):
     verdicts: Queue
     descales: cute.Tensor  # of the scores and of V
 
-    def run(self) -> None:
-        Consumer.run(self)  # a merge needs the registers in which a tile would be carried
-
     def begin(self) -> None:
-        self.pv.result.clear()
+        super().begin()
         if self.variant.cache == "e4m3":
-            work, geometry, at = self.buffers.queue.recall(0), self.geometry, self.at
+            work, geometry, at = self.buffers.queue.recall(), self.geometry, self.at
             head = cutlass.min(work.sequence, geometry.paging.batch - 1), work.head_kv
             q, k = geometry.q_descale.read(at.q_descale, *head), geometry.k_descale.read(at.k_descale, *head)
             self.descales[1] = geometry.v_descale.read(at.v_descale, *head)
@@ -55,16 +52,9 @@ class Cached(Pipelined):
 
     @jit
     def end(self, visit: Visit) -> None:
-        faulty, work = self.verdicts.take().faulty, self.buffers.queue.recall(0)
+        faulty, work = self.verdicts.take().faulty, self.buffers.queue.recall()
         share, lses = self.share(work), registers(2, Float32)
-        if self.pending[0] > 0:
-            self.pv.issue(self.p, self.buffers.v.wait(), self.pending[0], self.tiling.widths)
-            self._find_lses(lses, work, share, faulty)
-            self.pv.wait()
-            self.buffers.v.release()
-        else:
-            self._find_lses(lses, work, share, faulty)
-        self.pending[0] = 0
+        self.drain(partial(self._find_lses, lses, work, share, faulty))
         if visit.has_rows:
             self._normalise_rows()
             if work.count == 1:
@@ -89,7 +79,6 @@ class Cached(Pipelined):
             self.lse.write(self.rows.at(box, half), lses[half], self.rows.inside(box, half))
         self.output.write(box, self.pv.result.rounded(self.variant.dtype))
 
-    @jit
     def _write_split(self, work: Split, share: Share, lses: cute.Tensor) -> None:
         packing, columns = self.partition.packing, self.pv.result.columns
         slabs, rank = (
@@ -97,14 +86,12 @@ class Cached(Pipelined):
             self.index if self.variant.cache == "latent" else share.rank,
         )
         rows = cutlass.min(work.rows - share.position, packing.positions) * packing.heads
-        capacity = SLABS_PER_CONSUMER * self.tiling.warpgroups * cute.arch.grid_dim()[0]
-        first = work.slab + rank * work.count * slabs
+        first, shape = work.slab + rank * work.count * slabs, (work.count, slabs * SLAB, rows)
         partials = Partials.at(
-            self.at.workspace, self.counters, capacity, first, slabs * SLAB, rows, work.count, columns
+            self.at.workspace, self.counters, first, shape, columns, self.tiling.warpgroups
         )
         partials.store(work.index, self.pv.result, lses, [self._excess(half, lses[half]) for half in HALVES])
-        if partials.arrive(self.index):
-            partials.merge(partial(self._write_merged, work.target(share)))
+        partials.merge(work.index, self.index, partial(self._write_merged, work.target(share)))
 
     def _excess(self, half: int, lse: Float32) -> Float32:
         """Where every bias is huge, the LSE no longer tells how many keys the split had."""

@@ -9,7 +9,7 @@ from functools import partial
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, GridConstant, Int32, Int64, cute
+from cutlass import Boolean, Float32, GridConstant, Int32, Int64, cute
 from cutlass.experimental.cuda.tensor_map import TensorMap
 
 from flash3.kernels.config import WIDENER_REGISTERS, Tiling, Variant
@@ -104,7 +104,7 @@ class Serving:
             Balance(geometry, arena.take(8), variant, tiling), queries, cache, counters, buffers.queue
         )
         end_set_up()
-        splitter.start(k_tiles.first.address, warps)  # before any block is loaded there
+        splitter.start(k_tiles.first.address, warps, partial(_prefetch, k, v))  # no block is loaded there yet
 
         producer = Producer(partition, buffers, None, variant, tiling)
         consumer_registers, producer_registers = tiling.registers(variant)
@@ -178,13 +178,18 @@ class Serving:
         common = Consumer.parts(index, geometry, buffers, at.out, at.lse, staged, terms, variant, tiling)
         return (partial(Latent, relay=relay) if relay else Cached)(
             **common,
-            **Pipelined.state(common["scoring"].unit, None, variant, tiling),
+            **Pipelined.state(common["scoring"].unit, Boolean(True), None, variant, tiling),
             geometry=geometry,
             at=at,
             counters=counters + 4,  # after the tickets'
             verdicts=verdicts,
             descales=registers(2, Float32, 1.0),
         )
+
+
+def _prefetch(k: Pages, v: Pages, work: Split) -> None:
+    k.prefetch(work)
+    v.prefetch(work)
 
 
 def _inspect(cache: Cache, window: Window, verdicts: Queue, work: Split) -> None:

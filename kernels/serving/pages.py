@@ -47,6 +47,17 @@ class Pages:
         if cutlass.const_expr(self.asks):
             ask_for_more(work.end == work.begin)
 
+    def prefetch(self, work: Split) -> None:
+        """Brings the first blocks that will be loaded as far as L2, a piece to a lane. The work is a guess,
+        and the cache may still be changing, but L2 never holds stale data."""
+        size, piece = self.tiles.first.rows, self.tma.box_rows
+        key = work.begin + work.blocks(size) * size - (cute.arch.lane_idx() + 1) * piece
+        lowest = work.begin + cutlass.max(work.blocks(size) - self.geometry.in_flight, 0) * size
+        wanted = (work.sequence >= 0) & (key >= lowest) & (key < work.end)
+        page, row = replace(self.cache, fresh=True).locate(work.entry, work.walked_start + key, wanted)
+        end = cutlass.min(row + cutlass.min(work.end - key, piece), self.cache.paging.page_size)
+        self.tma.prefetch(self.tiles.first.columns, Box(page, row, work.head_kv, end), by_lanes=page >= 0)
+
     def _gathered(self, work: Split) -> Int32:
         """How many of the first blocks TMA cannot copy."""
         blocks, alignment = work.blocks(self.tiles.first.rows), self.geometry.alignment

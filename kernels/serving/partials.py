@@ -1,6 +1,7 @@
 """The results of a tile's splits. The warpgroup that finishes last merges them, always in the same order.
 
-No CTA waits for another, so none can deadlock, and the merge needs no launch of its own.
+No CTA waits for another, so none can deadlock, and the merge needs no launch of its own. Many splits are
+merged in two levels: group by group on several SMs, each into its first split's place, and then the groups.
 """
 
 import math
@@ -10,16 +11,32 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
 
-from flash3.kernels.config import SLAB
-from flash3.kernels.hopper.dsl import divide, jit, ptx, thread, vector
+from flash3.kernels.config import ROW_STATISTICS, SLAB, SLABS_PER_CONSUMER
+from flash3.kernels.hopper.dsl import ceil_div, divide, jit, ptx, select, store_global, thread, vector
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, own_column, own_row
 from flash3.kernels.hopper.ring import any_of_warpgroup, sync_warpgroup
 from flash3.kernels.softmax import Merger, Part
 
 LOADS = 16  # of four floats, that a thread has in flight
+LEVEL_ROWS = 200  # a second level takes as long as merging this many rows does
 
 # Takes a row, a column, the four values from there on, and the row's LSE.
 Sink = Callable[[Int32, Int32, list[Float32], Float32], None]
+
+
+def merge_levels(consumers: int) -> int:
+    """Three lack the registers for a second."""
+    return 1 if consumers == 3 else 2
+
+
+@dataclass(frozen=True)
+class Group:
+    """What one merge takes: adjacent splits at level 0, or at level 1 the results of those merges."""
+
+    level: Int32
+    first: Int32  # in rows, as is the stride
+    stride: Int32
+    count: Int32
 
 
 @dataclass(frozen=True)
@@ -27,86 +44,111 @@ class Partials:
     """One consumer's rows of a tile, in float32 and normalised, once for each split."""
 
     values: Int64  # (split, row, column)
-    lses: Int64  # (split, row), each with its excess
-    arrivals: Int64  # a counter, which is zero between launches
+    lses: Int64  # (split, row, level), each with its excess
+    arrivals: Int64  # a counter for each slab, which is zero between launches
+    splits: Int32
     height: Int32  # rows from one split to the next
     rows: Int32
-    splits: Int32
     columns: Constexpr[int]
+    levels: Constexpr[int]  # at most
 
     @staticmethod
     def at(
         workspace: Int64,
         counters: Int64,
-        capacity: Int32,
         slab: Int32,
-        height: Int32,
-        rows: Int32,
-        splits: Int32,
+        shape: tuple[Int32, Int32, Int32],
         columns: int,
+        consumers: int,
     ) -> "Partials":
-        """The workspace has the LSEs and excesses of `capacity` slabs, and then their values."""
-        values = workspace + Int64(2 * capacity + slab * columns) * (4 * SLAB)
-        return Partials(
-            values,
-            workspace + Int64(slab) * (8 * SLAB),
-            counters + 4 * Int64(slab),
-            height,
-            rows,
-            splits,
-            columns,
-        )
+        """`shape` is the splits, their height and their rows. The workspace has the LSEs and excesses of all
+        slabs, and then their values."""
+        capacity = SLABS_PER_CONSUMER * consumers * cute.arch.grid_dim()[0]
+        values = workspace + Int64(ROW_STATISTICS * capacity + slab * columns) * (4 * SLAB)
+        lses = workspace + Int64(slab) * (4 * ROW_STATISTICS * SLAB)
+        return Partials(values, lses, counters + 4 * Int64(slab), *shape, columns, merge_levels(consumers))
 
     def store(self, split: Int32, o: Accumulator, lses: cute.Tensor, excesses: list[Float32]) -> None:
         for half in HALVES:
             row, inside, values = split * self.height + own_row(half), own_row(half) < self.rows, o.row(half)
-            ptx(
-                "@$3 st.global.v2.f32 [$0], {$1, $2};",
-                self.lses + 8 * Int64(row),
-                lses[half],
-                excesses[half],
-                inside,
-            )
-            address = self.values + 4 * Int64(row * self.columns + own_column())
+            _write(self._lse_at(row, 0), [lses[half], excesses[half]], inside)
             for i in range(0, len(values), 2):
-                ptx("@$3 st.global.v2.f32 [$0], {$1, $2};", address + 16 * i, *values[i : i + 2], inside)
+                _write(self._values_at(row, own_column()) + 16 * i, values[i : i + 2], inside)
 
-    def arrive(self, warpgroup: Int32) -> Boolean:
-        """Whether this split is the last to have been stored. The counter then wraps to zero."""
+    @jit
+    def merge(self, split: Int32, warpgroup: Int32, sink: Constexpr[Sink]) -> None:
+        """For a split that has been stored. Only the last of a group to arrive does any work."""
+        if cutlass.const_expr(self.levels == 1):
+            self._try(Group(Int32(0), Int32(0), self.height, self.splits), Boolean(True), warpgroup, sink)
+        else:
+            root = Int32(cute.math.sqrt(Float32(self.splits), fastmath=True)) + 1
+            size = select((self.splits - 2 * root) * self.rows > LEVEL_ROWS, root, self.splits)
+            top, level = Int32(size < self.splits), Int32(0)
+            while level <= top:
+                last = self._try(self._group(split, size, level), level == top, warpgroup, sink)
+                level = select(last, level, top) + 1
+
+    @jit
+    def _try(self, group: Group, final: Boolean, warpgroup: Int32, sink: Constexpr[Sink]) -> Boolean:
+        """Latency binds. So loads go side by side over splits if rows are few, and else over columns too."""
+        last = self._arrive(group, warpgroup)
+        if last:
+            if self.rows * self.columns <= 8 * 128:
+                self._merge(group, final, 1, sink)
+            else:
+                self._merge(group, final, 4, sink)
+        return last
+
+    def _group(self, split: Int32, size: Int32, level: Int32) -> Group:
+        first = select(level == 0, split - divide(split, size)[1], 0)
+        count = select(level == 0, cutlass.min(size, self.splits - first), ceil_div(self.splits, size))
+        return Group(level, first * self.height, select(level == 0, 1, size) * self.height, count)
+
+    def _arrive(self, group: Group, warpgroup: Int32) -> Boolean:
+        """Whether all of the group is now stored. Its counter, that of its first split or at level 1 of
+        split 1, then wraps to zero."""
+        counter = self.arrivals + 4 * Int64(divide(group.first + group.level * self.height, SLAB)[0])
         sync_warpgroup(warpgroup)
         code = "@$3 atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;"
-        (before,) = ptx(code, self.arrivals, self.splits - 1, thread() == 0, updates=[Int32(0)])
-        return any_of_warpgroup(warpgroup, before == self.splits - 1)
+        (before,) = ptx(code, counter, group.count - 1, thread() == 0, updates=[Int32(0)])
+        return any_of_warpgroup(warpgroup, before == group.count - 1)
 
     @jit
-    def merge(self, sink: Constexpr[Sink]) -> None:
-        """Latency binds. So loads go side by side over splits if rows are few, and else over columns too."""
-        if self.rows * self.columns <= 8 * 128:
-            self._merge(1, sink)
-        else:
-            self._merge(4, sink)
-
-    @jit
-    def _merge(self, vectors: Constexpr[int], sink: Constexpr[Sink]) -> None:
+    def _merge(self, group: Group, final: Boolean, vectors: Constexpr[int], sink: Constexpr[Sink]) -> None:
         threads = self.columns // (4 * vectors)  # to a row
         for index in cutlass.range(thread(), self.rows * threads, 128, unroll=1):
             row, place = divide(index, threads)
             columns, merger = [4 * (place + i * threads) for i in range(vectors)], Merger.create(4 * vectors)
-            for first in cutlass.range(0, self.splits, LOADS // vectors, unroll=1):
-                merger.add([self._load(first + i, row, columns) for i in range(LOADS // vectors)])
+            for first in cutlass.range(0, group.count, LOADS // vectors, unroll=1):
+                merger.add([self._load(group, first + i, row, columns) for i in range(LOADS // vectors)])
             values, lse = merger.finish()
-            for i in cutlass.range_constexpr(vectors):
-                sink(row, columns[i], values[4 * i : 4 * i + 4], lse)
+            if final:
+                for i in cutlass.range_constexpr(vectors):
+                    sink(row, columns[i], values[4 * i : 4 * i + 4], lse)
+            else:
+                self._keep(group.first + row, columns, values, merger)
 
-    def _load(self, split: Int32, row: Int32, columns: list[Int32]) -> Part:
-        """The row is unsigned, so that an address takes one instruction."""
-        row, wanted = Uint32(split * self.height + row), split < self.splits
-        lse, excess = _read(self.lses + Int64(row) * 8, [Float32(-math.inf), Float32(0.0)], wanted)
-        first = self.values + 4 * Int64(columns[0]) + Int64(row) * (4 * self.columns)
+    def _keep(self, row: Int32, columns: list[Int32], values: list[Float32], merger: Merger) -> None:
+        """A thread overwrites only the values that it alone has read."""
+        _write(self._lse_at(row, 1), [merger.peak[0], merger.total[0]], columns[0] == 0)
+        for i, column in enumerate(columns):
+            _write(self._values_at(row, column), values[4 * i : 4 * i + 4], Boolean(True))
+
+    def _load(self, group: Group, index: Int32, row: Int32, columns: list[Int32]) -> Part:
+        row, wanted = group.first + row + index * group.stride, index < group.count
+        lse, excess = _read(self._lse_at(row, group.level), [Float32(-math.inf), Float32(0.0)], wanted)
+        first = self._values_at(row, columns[0])
         addresses = (first + 4 * i * (self.columns // len(columns)) for i in range(len(columns)))
         return Part(
             [x for address in addresses for x in _read(address, [Float32(0.0)] * 4, wanted)], lse, excess
         )
+
+    # The row is made unsigned, so that an address takes one instruction.
+    def _lse_at(self, row: Int32, level: Int32 | int) -> Int64:
+        return self.lses + 8 * Int64(level) + Int64(Uint32(row)) * (4 * ROW_STATISTICS)
+
+    def _values_at(self, row: Int32, column: Int32) -> Int64:
+        return self.values + 4 * Int64(column) + Int64(Uint32(row)) * (4 * self.columns)
 
 
 def _read(address: Int64, defaults: list[Float32], wanted: Boolean) -> list[Float32]:
@@ -114,3 +156,7 @@ def _read(address: Int64, defaults: list[Float32], wanted: Boolean) -> list[Floa
     count = len(defaults)
     code = f"@${count + 1} ld.global.cg.v{count}.f32 {vector(0, count)}, [${count}];"
     return ptx(code, address, wanted, updates=defaults)
+
+
+def _write(address: Int64, values: list[Float32], wanted: Boolean) -> None:
+    store_global(address, [value.bitcast(Int32) for value in values], wanted)

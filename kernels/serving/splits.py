@@ -5,6 +5,7 @@ that item while the stream's previous kernel is still running, and afterwards on
 """
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -33,6 +34,9 @@ class Split(Portion):
     slab: Int32  # where the tile's partial results start
 
 
+Prefetch = Callable[[Split], None]
+
+
 def ask_for_more(when: Boolean) -> None:
     """One other warp does so once for each item: any sooner than it must unbalances the SMs."""
     ptx(f"@$0 bar.arrive {PAIR_BARRIER}, 64;", when)
@@ -57,10 +61,13 @@ class Splitter:
         return Splitter(tiles, balance, cache, queue, registers(1, Int32, FRESH))
 
     @jit
-    def start(self, scratch: Int32, warps: Constexpr[int]) -> None:
+    def start(self, scratch: Int32, warps: Constexpr[int], prefetch: Constexpr[Prefetch]) -> None:
         """The whole CTA waits here for the previous kernel."""
         if (warp() == 0) & (self.tiles.schedule.sequences.count <= WARP):
-            self._guess()
+            self._guess(prefetch)
+        if cutlass.const_expr(self.balance.tiling.prefetch):
+            if (warp() == 1) & (self.tiles.schedule.sequences.count > WARP):
+                self._warm(prefetch)
         cute.arch.griddepcontrol_wait()
         if (self.state[0] == FRESH) & ((warp() == 0) | (self.cache.paging.batch > WARP)):
             self.balance.weigh(self._read, scratch, warps)
@@ -76,16 +83,26 @@ class Splitter:
             self._announce(self._claim(ticket, self._read, resets=True))
 
     @jit
-    def _guess(self) -> None:
+    def _guess(self, prefetch: Constexpr[Prefetch]) -> None:
         """Works from one copy of the lengths, and writes nothing outside the CTA."""
         seen = self._snapshot()
         self.balance.weigh_few(partial(_recall, seen))
         work = self._claim(cute.arch.block_idx()[0], partial(_recall, seen), resets=False)
+        if cutlass.const_expr(self.balance.tiling.prefetch):
+            prefetch(work)
         cute.arch.griddepcontrol_wait()
         if cute.arch.vote_all_sync(_same(seen, self._snapshot())):
             self._announce(work)
         else:
             self.tiles.schedule.tally.rewind()
+
+    def _warm(self, prefetch: Prefetch) -> None:
+        """A large batch is seldom split, and if it decodes, each of its units is one ticket."""
+        index, unit = divide(cute.arch.block_idx()[0], self.tiles.partition.order.units)
+        valid, index = index < self.cache.paging.batch, cutlass.min(index, self.cache.paging.batch - 1)
+        queries, keys, entry = self._read(index, fresh=True)
+        work = self.tiles.describe(Assignment(valid, index, unit, Int32(0)), queries, keys)
+        prefetch(Split(**vars(work), entry=entry, index=Int32(0), count=Int32(1), slab=Int32(0)))
 
     def _announce(self, work: Split) -> None:
         self.queue.put(work)

@@ -15,6 +15,7 @@ from flash3 import dispatch
 from flash3.arguments import Options
 from flash3.hopper.path import HopperPath
 from flash3.kernels.config import ROWS
+from flash3.problem import DENSE
 from flash3.profiling import peers
 from flash3.profiling.contest import bind
 from flash3.profiling.target import profiled
@@ -36,7 +37,7 @@ def one_head(tokens: int, dim: int) -> Case:
 
 def model_of(case: Case) -> Model:
     """From the path that flash3 plans for the case."""
-    path = dispatch.plan(*case.inputs()[:3], dispatch.DENSE, Options(None, False, (-1, -1), False, None)).path
+    path = dispatch.plan(*case.inputs()[:3], DENSE, Options(None, False, (-1, -1), False, None)).path
     assert isinstance(path, HopperPath)
     tile_rows = ROWS * path.tiling.warpgroups
     return Model(case.dim, case.dtype.itemsize, tile_rows, path.card.multi_processor_count)
