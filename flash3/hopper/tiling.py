@@ -115,7 +115,9 @@ SPARSE = (
 # A block mask alone tests no element, which leaves registers for wider steps and the fused sweep.
 BLOCKS = (
     SPARSE[0],
-    SPARSE[1]._replace(split=(Sweep("q", 2, 128, stage_output=True), SPARSE[1].split[1]), fused=TABLE[2].fused),
+    SPARSE[1]._replace(
+        split=(Sweep("q", 2, 128, stage_output=True), SPARSE[1].split[1]), fused=TABLE[2].fused,
+    ),
     SPARSE[2],
 )
 EIGHT_BIT = {  # the forward pass, for head dims up to these
