@@ -10,9 +10,10 @@ from typer import Argument, Option
 
 from flash3.profiling import ablation, tuning
 from flash3.profiling.ablation import PAPER, PAPER_SHAPE, Ablation
-from flash3.profiling.command import failure, need_hopper, need_matplotlib
+from flash3.profiling.command import need_hopper, need_matplotlib
 from flash3.profiling.selection import parse_shape
 from flash3.profiling.sheet import Sheet, markdown_lines, show_sheet, wide_console
+from flash3.terminal import checking_arguments, failing_on
 
 SHAPE = "4,8448,16,128"
 
@@ -30,7 +31,7 @@ def ablate(
     plot: Annotated[Path, Option(dir_okay=False, help="Where to save the chart.")] = Path("ablation.png"),
 ) -> None:
     """Time the forward pass up the family's history, one switch of the kernel at a time."""
-    try:
+    with checking_arguments():
         if load and (shape != SHAPE or causal or bf16):
             raise ValueError("--load reports saved results and measures nothing")
         if plot.suffix not in (".png", ".svg", ".pdf"):
@@ -38,21 +39,17 @@ def ablate(
         case = replace(parse_shape(shape), causal=causal, dtype=torch.bfloat16 if bf16 else torch.float16)
         tuning.default_of(case)  # refuses head dims that no kernel has
         saved = Ablation.load(load) if load else None
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from error
     need_matplotlib("ablate")
     from flash3.profiling.ablation_plot import plot_ablation
 
     if not saved:
         need_hopper("ablate")
-    try:
+    with failing_on(OSError):
         for path in filter(None, (json, tables, plot)):
             path.parent.mkdir(parents=True, exist_ok=True)
         found = saved or ablation.measure(case, workers)
         _publish(found, json, tables)
         plot_ablation(found, plot)
-    except OSError as error:
-        raise failure(str(error)) from error
     typer.echo(f"Saved {plot}", err=True)
     if any(row.run.wrong for row in found.rows):
         raise typer.Exit(1)

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated
 
 import torch
-import typer
 from rich.console import Console
 from rich.progress import track
 from typer import Argument, Option
@@ -14,6 +13,7 @@ from flash3.dispatch import is_hopper
 from flash3.profiling import activations
 from flash3.profiling.errors import BASELINE, Error, combine, gains, measure
 from flash3.profiling.sheet import Sheet, show_sheet
+from flash3.terminal import checking_arguments
 
 
 def accuracy(
@@ -39,7 +39,7 @@ def accuracy(
     gpu = torch.cuda.is_available()
     for path in filter(None, (save, json, plot)):
         path.parent.mkdir(parents=True, exist_ok=True)
-    try:
+    with checking_arguments():
         if file:
             _refuse(
                 "a file", model=model, text=text, save=save, seqlen=seqlen, heads=heads, dim=dim, seeds=seeds
@@ -57,8 +57,6 @@ def accuracy(
             shape = seqlen or (8192 if gpu else 1024), heads or 4, dim or 128
             layers = [activations.outliers(seed, *shape) for seed in range(seeds or (4 if gpu else 1))]
             data = "Outlier data, S{}, H{}, D{}, {} seed(s) pooled".format(*shape, len(layers))
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from error
     if save:
         activations.save(layers, save)
 

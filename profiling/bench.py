@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from functools import reduce
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Annotated
 import torch
 import typer
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import Progress
 from typer import Argument, Option
 
 from flash3.profiling import latency
@@ -24,12 +23,7 @@ from flash3.profiling.selection import COMPARISONS, Job, jobs_of, parse_shape, s
 from flash3.profiling.serving.contest import cache_contest
 from flash3.profiling.warming import warm_caches
 from flash3.profiling.workloads import Case, Direction
-
-
-class Passes(StrEnum):
-    FORWARD = "forward"
-    BACKWARD = "backward"
-    BOTH = "both"
+from flash3.terminal import Passes, checking_arguments, failure, progress_columns
 
 
 @dataclass(frozen=True)
@@ -87,7 +81,7 @@ def bench(
 ) -> None:
     """Time flash3 beside standard attention and every installed peer."""
     directions = list(Direction) if passes == Passes.BOTH else [Direction(passes)]
-    try:
+    with checking_arguments():
         if not shape and (causal or window != (-1, -1)):
             raise ValueError("--causal and --window describe a --shape, and none was given")
         if load and (cases or shape or host or first_call or sustained):
@@ -104,8 +98,6 @@ def bench(
         named = list(filter(None, peers.split(",")))
         plan = Plan(jobs, named, warm, host, directions if first_call else [], comparisons, sustained)
         saved = reduce(Report.merge, map(Report.load, load)) if load else None
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from error
     for path in filter(None, (json, tables, plot, overview)):
         path.parent.mkdir(parents=True, exist_ok=True)
     report = saved or _measure(plan, json)
@@ -117,13 +109,12 @@ def bench(
 
 def _measure(plan: Plan, json: Path | None) -> Report:
     if not torch.cuda.is_available():
-        typer.echo("flash3 bench needs a CUDA GPU, and PyTorch finds none. Try `flash3 demo`.", err=True)
-        raise typer.Exit(1)
+        raise failure("flash3 bench needs a CUDA GPU, and PyTorch finds none. Try `flash3 demo`.")
     cudnn = torch.backends.cudnn.version()
     report = Report(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {cudnn}")
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+    console = Console(stderr=True)
     # No refresh thread: it would compete with the timed launches for the interpreter.
-    with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
+    with Progress(*progress_columns(), console=console, transient=True, auto_refresh=False) as progress:
         for _ in _steps(plan, report, progress):
             if json:
                 report.save(json)

@@ -2,14 +2,8 @@
 
 from importlib.util import find_spec
 
-import typer
-
 from flash3.dispatch import has_hopper
-
-
-def failure(message: str) -> typer.Exit:
-    typer.echo(message, err=True)
-    return typer.Exit(1)
+from flash3.terminal import failure
 
 
 def need_hopper(command: str) -> None:

@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
 from flash3.profiling import capture, capture_report, nsight, target
 from flash3.profiling.nsight import SUFFIX
 from flash3.profiling.sheet import show_sheet, wide_console
 from flash3.profiling.workloads import Direction
+from flash3.terminal import checking_arguments, failing_on
 
 
 def profile(
@@ -31,7 +31,7 @@ def profile(
     csv: Annotated[Path | None, Option(dir_okay=False, help="Save the metrics, to load without ncu.")] = None,
 ) -> None:
     """Run one case under Nsight Compute, and show what limits each kernel."""
-    try:
+    with checking_arguments():
         if bool(case) == bool(load) or (load and output):
             raise ValueError("give either a case to run, or --load without --output")
         for option, path, suffix in (("--output", output, SUFFIX), ("--csv", csv, ".csv")):
@@ -39,10 +39,8 @@ def profile(
                 raise ValueError(f"{option} must end in {suffix}, got {path}")
         if case:
             target.job(case, contender, direction)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from error
     report = load or output or Path(re.sub(r"[^\w+-]", "_", f"{case}-{contender}-{direction}") + SUFFIX)
-    try:
+    with failing_on(nsight.NsightError, OSError, ValueError):
         other = capture.launches(nsight.export(compare)) if compare else []  # before it can be overwritten
         for path in filter(None, (output, csv)):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -53,9 +51,6 @@ def profile(
         run = capture.launches(text)
         if csv:
             csv.write_text(capture.trimmed(text), encoding="utf-8")
-    except (nsight.NsightError, OSError, ValueError) as error:
-        typer.echo(str(error), err=True)
-        raise typer.Exit(1) from error
     console = wide_console()
     show_sheet(capture_report.kernels(str(report), run), console)
     if compare:

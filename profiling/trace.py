@@ -13,11 +13,12 @@ from typer import Argument, Option
 from flash3.hopper.trace import recording
 from flash3.kernels.config import Tiling
 from flash3.profiling import target, tuning
-from flash3.profiling.command import failure, need_hopper, need_matplotlib
+from flash3.profiling.command import need_hopper, need_matplotlib
 from flash3.profiling.sheet import show_sheet, wide_console
 from flash3.profiling.timeline import Timeline
 from flash3.profiling.timing import time_interleaved
 from flash3.profiling.workloads import Case, Direction
+from flash3.terminal import checking_arguments, failing_on
 
 
 def trace(
@@ -39,25 +40,21 @@ def trace(
     from flash3.profiling.timeline_plot import plot_timeline
 
     path = load or output or Path(re.sub(r"[^\w+-]", "_", f"{case}-trace") + ".json")
-    try:
+    with checking_arguments():
         if bool(case) == bool(load) or (load and output):
             raise ValueError("give either a case to run, or --load without --output")
         if path.suffix != ".json":
             raise ValueError(f"a trace's name must end in .json, got {path}")
         timeline, notes = _run(case, precision, tiling, cta) if case else (Timeline.load(path), [])
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from error
     sheet, bounds = timeline.sheet(), timeline.steps
     show_sheet(sheet._replace(notes=[*sheet.notes, *notes]), wide_console())
     start = min((len(bounds) - steps) // 2 if first is None else first, len(bounds) - 1 - steps)
     begin, end = bounds[start] if start > 0 else 0, bounds[min(max(start, 0) + steps, len(bounds) - 1)]
-    try:
+    with failing_on(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         if case:
             timeline.save(path)
         plot_timeline(timeline, begin, max(end, begin + 1), path.with_suffix(".png"))
-    except OSError as error:
-        raise failure(str(error)) from error
     typer.echo(f"\nThe picture is {path.with_suffix('.png')}. Open {path} at https://ui.perfetto.dev")
 
 

@@ -11,12 +11,13 @@ from typer import Argument, Option
 
 from flash3.hopper import store
 from flash3.profiling import tuning
-from flash3.profiling.command import failure, need_hopper
+from flash3.profiling.command import need_hopper
 from flash3.profiling.neighbours import neighbourhood
 from flash3.profiling.results import Run
 from flash3.profiling.selection import parse_shape
 from flash3.profiling.sheet import Sheet, show_sheet, wide_console
 from flash3.profiling.workloads import Case, Direction
+from flash3.terminal import checking_arguments, failing_on, failure
 
 
 def tune(
@@ -29,19 +30,15 @@ def tune(
     workers: Annotated[int, Option(min=1, help="Processes that compile.")] = tuning.WORKERS,
 ) -> None:
     """Search the forward tilings for a shape, and print the fastest as `tiling=` takes it."""
-    try:
+    with checking_arguments():
         case = replace(parse_shape(shape), causal=causal, window=window)
         case = replace(case, dtype=torch.float16) if fp16 else case
         variant, default = tuning.default_of(case, precision)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from error
     need_hopper("tune")
     tilings = list(islice(neighbourhood(default, variant), budget))
     typer.echo(f"Compiling, checking and timing {len(tilings)} tilings", err=True)
-    try:
+    with failing_on(ImportError, OSError, RuntimeError, prefix=f"Cannot fill {store.directory()}: "):
         failed = tuning.compile_all([(variant, tiling) for tiling in tilings], workers)
-    except (ImportError, OSError, RuntimeError) as error:
-        raise failure(f"Cannot fill {store.directory()}: {error}") from error
     runs, final = tuning.race(case, [x for x in tilings if x not in failed], default, precision)
     runs |= {tuning.spelled(tiling): run for tiling, run in failed.items()}
     console = wide_console()

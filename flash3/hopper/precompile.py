@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Annotated
 import torch
 import typer
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import Progress
 from typer import Option
 
 from flash3.cache_problem import CacheProblem
 from flash3.hopper import plan, stand_ins, store
 from flash3.problem import E4M3, Problem
+from flash3.terminal import Passes, checking_arguments, failing_on, progress_columns
 
 if TYPE_CHECKING:
     from flash3.hopper.compiler import Kernel
@@ -29,12 +30,6 @@ WORKERS = min(os.cpu_count() or 1, 8)  # each holds its own PyTorch and compiler
 class Dtypes(StrEnum):
     BF16 = "bf16"
     FP16 = "fp16"
-    BOTH = "both"
-
-
-class Passes(StrEnum):
-    FORWARD = "forward"
-    BACKWARD = "backward"
     BOTH = "both"
 
 
@@ -82,22 +77,17 @@ def precompile(
     known = {Dtypes.BF16: torch.bfloat16, Dtypes.FP16: torch.float16}
     dtypes = known.values() if dtype == Dtypes.BOTH else [known[dtype]]
     dims, combinations = list(map(_parse_dims, dim or DIMS)), [[], *(x.split(",") for x in options or ())]
-    try:
+    with checking_arguments("--with"):
         wide = [
             stand_ins.attention(x, *pair, names) for pair in dims for x in dtypes for names in combinations
         ]
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--with") from error
     problems = [x for problem in wide for x in _kinds(problem, precision or (), cache or (), latent)]
-    try:
+    with failing_on(ImportError, OSError, RuntimeError, prefix=f"Cannot fill {store.directory()}: "):
         store.check_writable()
         from flash3.hopper.catalogue import kernels_for
 
         kernels = kernels_for(problems, forward=passes != Passes.BACKWARD, backward=passes != Passes.FORWARD)
         built = _fill(kernels, workers)
-    except (ImportError, OSError, RuntimeError) as error:
-        typer.echo(f"Cannot fill {store.directory()}: {error}", err=True)
-        raise typer.Exit(1) from error
     typer.echo(f"{store.directory()}: {built} built, {len(kernels) - built} already present")
 
 
@@ -132,9 +122,10 @@ def _fill(kernels: list["Kernel"], workers: int) -> int:
 
     missing = [kernel for kernel in kernels if not cache.holds(kernel)]
     console = Console(stderr=True)
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
     with (
-        Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress,
+        Progress(
+            *progress_columns(), console=console, transient=True, disable=not console.is_terminal
+        ) as progress,
         ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool,
     ):
         return len(list(progress.track(pool.map(cache.add, missing), len(missing), description="compiling")))

@@ -16,6 +16,7 @@ from flash3.profiling.sheet import markdown_lines, show_sheet, wide_console
 from flash3.profiling.traffic import target
 from flash3.profiling.traffic.report import table
 from flash3.profiling.traffic.story import METRICS, Story
+from flash3.terminal import checking_arguments, failing_on
 
 SHORTEST, LONGEST, DIM = 2**10, 2**17, 128
 MAX_TOKENS = 2**20
@@ -39,7 +40,7 @@ def io(
     ] = None,
 ) -> None:
     """Measure the DRAM traffic, L2 traffic and memory of standard attention and flash3, beside a model."""
-    try:
+    with checking_arguments():
         if load and (longest, dim) != (LONGEST, DIM):
             raise ValueError("--load reports saved figures, so --longest and --dim do not apply")
         if dim % 8:
@@ -49,17 +50,12 @@ def io(
         if plot and not find_spec("matplotlib"):
             raise ValueError(NO_MATPLOTLIB)
         saved = Story.load(load) if load else None
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from error
-    try:
+    with failing_on(nsight.NsightError, OSError, ValueError):
         for path in filter(None, (json, tables, plot)):
             path.parent.mkdir(parents=True, exist_ok=True)
         story = saved or _measure(longest, dim)
         _publish(story, json, tables)
         _draw(story, plot or PICTURE)
-    except (nsight.NsightError, OSError, ValueError) as error:
-        typer.echo(str(error), err=True)
-        raise typer.Exit(1) from error
 
 
 def _measure(longest: int, dim: int) -> Story:
