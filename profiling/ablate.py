@@ -10,7 +10,13 @@ from typer import Argument, Option
 
 from flash3.profiling import ablation, tuning
 from flash3.profiling.ablation import PAPER, PAPER_SHAPE, Ablation
-from flash3.profiling.command import need_hopper, need_matplotlib
+from flash3.profiling.command import (
+    PICTURE_SUFFIXES,
+    check_suffix,
+    make_folders,
+    need_hopper,
+    need_matplotlib,
+)
 from flash3.profiling.selection import parse_shape
 from flash3.profiling.sheet import Sheet, markdown_lines, show_sheet, wide_console
 from flash3.terminal import checking_arguments, failing_on
@@ -34,8 +40,7 @@ def ablate(
     with checking_arguments():
         if load and (shape != SHAPE or causal or bf16):
             raise ValueError("--load reports saved results and measures nothing")
-        if plot.suffix not in (".png", ".svg", ".pdf"):
-            raise ValueError(f"--plot must end in .png, .svg or .pdf, got {plot}")
+        check_suffix("--plot", plot, *PICTURE_SUFFIXES)
         case = replace(parse_shape(shape), causal=causal, dtype=torch.bfloat16 if bf16 else torch.float16)
         tuning.default_of(case)  # refuses head dims that no kernel has
         saved = Ablation.load(load) if load else None
@@ -45,8 +50,7 @@ def ablate(
     if not saved:
         need_hopper("ablate")
     with failing_on(OSError):
-        for path in filter(None, (json, tables, plot)):
-            path.parent.mkdir(parents=True, exist_ok=True)
+        make_folders(json, tables, plot)
         found = saved or ablation.measure(case, workers)
         _publish(found, json, tables)
         plot_ablation(found, plot)

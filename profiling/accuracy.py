@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from flash3.dispatch import is_hopper
 from flash3.profiling import activations
+from flash3.profiling.command import make_folders
 from flash3.profiling.errors import BASELINE, Error, combine, gains, measure
 from flash3.profiling.sheet import Sheet, show_sheet
 from flash3.terminal import checking_arguments
@@ -37,8 +38,7 @@ def accuracy(
 ) -> None:
     """Measure the error of each 8-bit recipe, and what each of its ingredients is worth."""
     gpu = torch.cuda.is_available()
-    for path in filter(None, (save, json, plot)):
-        path.parent.mkdir(parents=True, exist_ok=True)
+    make_folders(save, json, plot)
     with checking_arguments():
         if file:
             _refuse(

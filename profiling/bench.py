@@ -14,6 +14,7 @@ from rich.progress import Progress
 from typer import Argument, Option
 
 from flash3.profiling import latency
+from flash3.profiling.command import make_folders
 from flash3.profiling.contest import contest
 from flash3.profiling.drawn import COUNT, DRAWN, SEED
 from flash3.profiling.peers import lineup
@@ -98,8 +99,7 @@ def bench(
         named = list(filter(None, peers.split(",")))
         plan = Plan(jobs, named, warm, host, directions if first_call else [], comparisons, sustained)
         saved = reduce(Report.merge, map(Report.load, load)) if load else None
-    for path in filter(None, (json, tables, plot, overview)):
-        path.parent.mkdir(parents=True, exist_ok=True)
+    make_folders(json, tables, plot, overview)
     report = saved or _measure(plan, json)
     _publish(report, json, tables)
     _draw(report, plot, overview)

@@ -1,6 +1,5 @@
 """The `flash3 profile` command."""
 
-import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from flash3.profiling import capture, capture_report, nsight, target
+from flash3.profiling.command import check_case_or_load, check_suffix, file_named, make_folders
 from flash3.profiling.nsight import SUFFIX
 from flash3.profiling.sheet import show_sheet, wide_console
 from flash3.profiling.workloads import Direction
@@ -32,18 +32,15 @@ def profile(
 ) -> None:
     """Run one case under Nsight Compute, and show what limits each kernel."""
     with checking_arguments():
-        if bool(case) == bool(load) or (load and output):
-            raise ValueError("give either a case to run, or --load without --output")
-        for option, path, suffix in (("--output", output, SUFFIX), ("--csv", csv, ".csv")):
-            if path and path.suffix != suffix:
-                raise ValueError(f"{option} must end in {suffix}, got {path}")
+        check_case_or_load(case, load, output)
+        check_suffix("--output", output, SUFFIX)
+        check_suffix("--csv", csv, ".csv")
         if case:
             target.job(case, contender, direction)
-    report = load or output or Path(re.sub(r"[^\w+-]", "_", f"{case}-{contender}-{direction}") + SUFFIX)
+    report = load or output or file_named(f"{case}-{contender}-{direction}", SUFFIX)
     with failing_on(nsight.NsightError, OSError, ValueError):
         other = capture.launches(nsight.export(compare)) if compare else []  # before it can be overwritten
-        for path in filter(None, (output, csv)):
-            path.parent.mkdir(parents=True, exist_ok=True)
+        make_folders(output, csv)
         if case:
             command = [sys.executable, "-m", target.__name__, case, contender, direction]
             nsight.record(command, report, capture.COUNTERS, source=True)

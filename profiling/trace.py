@@ -1,6 +1,5 @@
 """The `flash3 trace` command."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +12,14 @@ from typer import Argument, Option
 from flash3.hopper.trace import recording
 from flash3.kernels.config import Tiling
 from flash3.profiling import target, tuning
-from flash3.profiling.command import need_hopper, need_matplotlib
+from flash3.profiling.command import (
+    check_case_or_load,
+    check_suffix,
+    file_named,
+    make_folders,
+    need_hopper,
+    need_matplotlib,
+)
 from flash3.profiling.sheet import show_sheet, wide_console
 from flash3.profiling.timeline import Timeline
 from flash3.profiling.timing import time_interleaved
@@ -39,19 +45,17 @@ def trace(
     need_matplotlib("trace")
     from flash3.profiling.timeline_plot import plot_timeline
 
-    path = load or output or Path(re.sub(r"[^\w+-]", "_", f"{case}-trace") + ".json")
+    path = load or output or file_named(f"{case}-trace", ".json")
     with checking_arguments():
-        if bool(case) == bool(load) or (load and output):
-            raise ValueError("give either a case to run, or --load without --output")
-        if path.suffix != ".json":
-            raise ValueError(f"a trace's name must end in .json, got {path}")
+        check_case_or_load(case, load, output)
+        check_suffix("a trace's name", path, ".json")
         timeline, notes = _run(case, precision, tiling, cta) if case else (Timeline.load(path), [])
     sheet, bounds = timeline.sheet(), timeline.steps
     show_sheet(sheet._replace(notes=[*sheet.notes, *notes]), wide_console())
     start = min((len(bounds) - steps) // 2 if first is None else first, len(bounds) - 1 - steps)
     begin, end = bounds[start] if start > 0 else 0, bounds[min(max(start, 0) + steps, len(bounds) - 1)]
     with failing_on(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folders(path)
         if case:
             timeline.save(path)
         plot_timeline(timeline, begin, max(end, begin + 1), path.with_suffix(".png"))

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import flash3
 from flash3 import dispatch
-from flash3.profiling import capture, nsight, peers
-from flash3.profiling.traffic import command, target
+from flash3.profiling import capture, command, nsight, peers
+from flash3.profiling.traffic import target
 from flash3.profiling.traffic.model import FLASH3, STANDARD, Model
 from flash3.profiling.traffic.report import size_label
 from flash3.profiling.traffic.story import MARKER, METRICS, Kernel, Point, Story

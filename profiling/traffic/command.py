@@ -1,7 +1,6 @@
 """The `flash3 io` command."""
 
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
@@ -9,9 +8,16 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from flash3.dispatch import has_hopper
 from flash3.hopper.plan import MAX_DIM
 from flash3.profiling import capture, nsight
+from flash3.profiling.command import (
+    INSTALL_MATPLOTLIB,
+    PICTURE_SUFFIXES,
+    check_suffix,
+    has_matplotlib,
+    make_folders,
+    need_hopper,
+)
 from flash3.profiling.sheet import markdown_lines, show_sheet, wide_console
 from flash3.profiling.traffic import target
 from flash3.profiling.traffic.report import table
@@ -21,8 +27,7 @@ from flash3.terminal import checking_arguments, failing_on
 SHORTEST, LONGEST, DIM = 2**10, 2**17, 128
 MAX_TOKENS = 2**20
 PICTURE = Path("io.png")
-PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
-NO_MATPLOTLIB = "the plot needs matplotlib: pip install 'flash3[plot]'"
+NO_MATPLOTLIB = f"the plot needs matplotlib: {INSTALL_MATPLOTLIB}"
 
 
 def io(
@@ -45,22 +50,19 @@ def io(
             raise ValueError("--load reports saved figures, so --longest and --dim do not apply")
         if dim % 8:
             raise ValueError(f"--dim must be a multiple of 8, or flash3 would copy its inputs; got {dim}")
-        if plot and plot.suffix not in PICTURE_SUFFIXES:
-            raise ValueError(f"--plot must end in one of {', '.join(PICTURE_SUFFIXES)}, got {plot}")
-        if plot and not find_spec("matplotlib"):
+        check_suffix("--plot", plot, *PICTURE_SUFFIXES)
+        if plot and not has_matplotlib():
             raise ValueError(NO_MATPLOTLIB)
         saved = Story.load(load) if load else None
     with failing_on(nsight.NsightError, OSError, ValueError):
-        for path in filter(None, (json, tables, plot)):
-            path.parent.mkdir(parents=True, exist_ok=True)
+        make_folders(json, tables, plot)
         story = saved or _measure(longest, dim)
         _publish(story, json, tables)
         _draw(story, plot or PICTURE)
 
 
 def _measure(longest: int, dim: int) -> Story:
-    if not has_hopper():
-        raise ValueError("flash3 io needs a Hopper GPU, and PyTorch finds none. --load needs no GPU.")
+    need_hopper("io", "--load needs no GPU.")
     lengths = [str(SHORTEST << step) for step in range((longest // SHORTEST).bit_length())]
     with TemporaryDirectory() as folder:
         outline, report = Path(folder, "story.json"), Path(folder, f"io{nsight.SUFFIX}")
@@ -82,7 +84,7 @@ def _publish(story: Story, json: Path | None, tables: Path | None) -> None:
 
 
 def _draw(story: Story, path: Path) -> None:
-    if not find_spec("matplotlib"):
+    if not has_matplotlib():
         typer.echo(f"No {path}, as {NO_MATPLOTLIB}", err=True)
         return
     from flash3.profiling.traffic.plot import plot_story
