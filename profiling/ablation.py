@@ -1,18 +1,16 @@
 """The family's history as switches of the one forward kernel, each of them checked and timed."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import torch
 
 from flash3.kernels.config import Tiling
 from flash3.profiling import peers, tuning
 from flash3.profiling.check import TOLERANCE, TOLERANCE_8BIT, Reference
 from flash3.profiling.contest import audit, bind, refusal
 from flash3.profiling.results import Run
+from flash3.profiling.saved import reading_json, this_machine, write_json
 from flash3.profiling.timing import Call, time_interleaved
 from flash3.profiling.workloads import Case, Direction
 
@@ -70,15 +68,12 @@ class Ablation:
         return {row.name: self.flops / row.run.us / 1e6 for row in self.rows if row.run.us}
 
     def save(self, path: Path) -> None:
-        path.write_text(json.dumps(asdict(self), indent=1) + "\n", encoding="utf-8")
+        write_json(asdict(self), path)
 
     @staticmethod
     def load(path: Path) -> "Ablation":
-        try:
-            saved = json.loads(path.read_text(encoding="utf-8"))
+        with reading_json(path, "ablate") as saved:
             return Ablation(**saved | {"rows": [Row(**x | {"run": Run(**x["run"])}) for x in saved["rows"]]})
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{path} was not written by `flash3 ablate --json`") from error
 
 
 def entries(case: Case) -> Iterator[Entry]:
@@ -126,5 +121,4 @@ def measure(case: Case, workers: int) -> Ablation:
         )
         for x in chosen
     ]
-    machine = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
-    return Ablation(machine, case.shape, case.flops(Direction.FORWARD), rows)
+    return Ablation(this_machine(), case.shape, case.flops(Direction.FORWARD), rows)

@@ -1,6 +1,5 @@
 """The `flash3 accuracy` command."""
 
-from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +12,7 @@ from flash3.dispatch import is_hopper
 from flash3.profiling import activations
 from flash3.profiling.command import make_folders
 from flash3.profiling.errors import BASELINE, Error, combine, gains, measure
+from flash3.profiling.saved import write_json
 from flash3.profiling.sheet import Sheet, show_sheet
 from flash3.terminal import checking_arguments
 
@@ -103,7 +103,7 @@ def _publish(
             name: error._asdict() | {"ratio": gain[name], "layers": [layer[name]._asdict() for layer in each]}
             for name, error in errors.items()
         }
-        json.write_text(dumps({"title": title, "methods": methods}, indent=1) + "\n")
+        write_json({"title": title, "methods": methods}, json)
     if picture:
         from flash3.profiling.plot import plot_errors
 

@@ -20,6 +20,7 @@ from flash3.profiling.drawn import COUNT, DRAWN, SEED
 from flash3.profiling.peers import lineup
 from flash3.profiling.report import markdown, one_line, show
 from flash3.profiling.results import TRANSFORMERS, Report
+from flash3.profiling.saved import this_machine
 from flash3.profiling.selection import COMPARISONS, Job, jobs_of, parse_shape, select, underlying_jobs
 from flash3.profiling.serving.contest import cache_contest
 from flash3.profiling.warming import warm_caches
@@ -110,8 +111,7 @@ def bench(
 def _measure(plan: Plan, json: Path | None) -> Report:
     if not torch.cuda.is_available():
         raise failure("flash3 bench needs a CUDA GPU, and PyTorch finds none. Try `flash3 demo`.")
-    cudnn = torch.backends.cudnn.version()
-    report = Report(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {cudnn}")
+    report = Report(f"{this_machine()}, cuDNN {torch.backends.cudnn.version()}")
     console = Console(stderr=True)
     # No refresh thread: it would compete with the timed launches for the interpreter.
     with Progress(*progress_columns(), console=console, transient=True, auto_refresh=False) as progress:

@@ -1,6 +1,5 @@
 """What a benchmark run found, and its JSON form."""
 
-import json
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -8,6 +7,7 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 from flash3.profiling.drawn import ticket_of
+from flash3.profiling.saved import reading_json, write_json
 from flash3.profiling.serving.workloads import DECODE
 from flash3.profiling.workloads import EIGHT_BIT
 
@@ -160,7 +160,7 @@ class Report:
     def save(self, path: Path) -> None:
         """Replaces the file in one step, so that a run killed at any moment leaves valid JSON."""
         partial = path.with_name(path.name + ".partial")
-        partial.write_text(json.dumps(asdict(self), indent=1) + "\n")
+        write_json(asdict(self), partial)
         partial.replace(path)
 
     def merge(self, later: "Report") -> "Report":
@@ -174,8 +174,7 @@ class Report:
 
     @classmethod
     def load(cls, path: Path) -> "Report":
-        try:
-            saved = json.loads(path.read_text())
+        with reading_json(path, "bench") as saved:
             results = [
                 Result(**each | {"runs": {name: Run(**run) for name, run in each["runs"].items()}})
                 for each in saved["results"]
@@ -184,5 +183,3 @@ class Report:
                 Comparison(**each | {"run": Run(**each["run"])}) for each in saved.get("comparisons", [])
             ]
             return cls(**saved | {"results": results, "comparisons": comparisons})
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{path} was not written by `flash3 bench --json`") from error

@@ -1,12 +1,12 @@
 """What `flash3 io` found, and its JSON form."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from flash3.profiling import capture
 from flash3.profiling.capture import Launch
+from flash3.profiling.saved import reading_json, write_json
 from flash3.profiling.traffic.model import CONTENDERS, Bytes, Model
 
 # Hopper counts these in one pass. With a second, ncu would save and restore the scores around each kernel.
@@ -72,18 +72,15 @@ class Story:
         return replace(self, points=points)
 
     def save(self, path: Path) -> None:
-        path.write_text(json.dumps(asdict(self), indent=1) + "\n", encoding="utf-8")
+        write_json(asdict(self), path)
 
     @classmethod
     def load(cls, path: Path) -> "Story":
-        try:
-            saved = json.loads(path.read_text(encoding="utf-8"))
+        with reading_json(path, "io") as saved:
             points = [Point(**x | {"kernels": [Kernel(**k) for k in x["kernels"]]}) for x in saved["points"]]
             if not points:
                 raise ValueError("it has no points")
             return cls(saved["machine"], Model(**saved["model"]), points)
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{path} was not written by `flash3 io --json`") from error
 
 
 def _kernel(launch: Launch) -> Kernel:

@@ -18,6 +18,7 @@ from flash3.kernels.config import ROWS
 from flash3.problem import DENSE
 from flash3.profiling import peers
 from flash3.profiling.contest import bind
+from flash3.profiling.saved import this_machine
 from flash3.profiling.target import profiled
 from flash3.profiling.timing import with_peak_memory
 from flash3.profiling.traffic.model import FLASH3, STANDARD, Model
@@ -68,9 +69,9 @@ def _warmed(contender: str, case: Case) -> Callable[[], object] | None:
 
 def main(file: str, dim: str, *lengths: str) -> None:
     cases = [one_head(int(tokens), int(dim)) for tokens in lengths]
-    machine, model = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}", model_of(cases[0])
+    model = model_of(cases[0])
     points = [measure(contender, case) for case in cases for contender in BUILDERS]
-    Story(machine, model, points).save(Path(file))
+    Story(this_machine(), model, points).save(Path(file))
 
 
 if __name__ == "__main__":
