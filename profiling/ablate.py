@@ -18,7 +18,7 @@ from flash3.profiling.command import (
     need_matplotlib,
 )
 from flash3.profiling.selection import parse_shape
-from flash3.profiling.sheet import Sheet, markdown_lines, show_sheet, wide_console
+from flash3.profiling.sheet import Sheet, as_markdown, show_sheets
 from flash3.terminal import checking_arguments, failing_on
 
 SHAPE = "4,8448,16,128"
@@ -61,12 +61,11 @@ def ablate(
 
 def _publish(found: Ablation, json: Path | None, tables: Path | None) -> None:
     sheets = [_history(found), _paper(found)]
-    for sheet in sheets:
-        show_sheet(sheet, wide_console())
+    show_sheets(*sheets)
     if json:
         found.save(json)
     if tables:
-        tables.write_text("".join("\n".join([*markdown_lines(x), "", ""]) for x in sheets), encoding="utf-8")
+        tables.write_text(as_markdown(sheets), encoding="utf-8")
 
 
 def _history(found: Ablation) -> Sheet:

@@ -13,7 +13,7 @@ from flash3.profiling import activations
 from flash3.profiling.command import make_folders
 from flash3.profiling.errors import BASELINE, Error, combine, gains, measure
 from flash3.profiling.saved import write_json
-from flash3.profiling.sheet import Sheet, show_sheet
+from flash3.profiling.sheet import Sheet, show_sheets
 from flash3.terminal import checking_arguments
 
 
@@ -89,15 +89,8 @@ def _publish(
         [name, f"{rmse:.2e}", f"{relative:.2%}", f"{gain[name]:.2f}"]
         for name, (rmse, relative) in errors.items()
     ]
-    show_sheet(
-        Sheet(
-            title,
-            ["Method", "RMSE", "Relative error", "Ratio"],
-            rows,
-            [f"Ratio: the RMSE of {BASELINE} over this one"],
-        ),
-        Console(),
-    )
+    note = f"Ratio: the RMSE of {BASELINE} over this one"
+    show_sheets(Sheet(title, ["Method", "RMSE", "Relative error", "Ratio"], rows, [note]))
     if json:
         methods = {
             name: error._asdict() | {"ratio": gain[name], "layers": [layer[name]._asdict() for layer in each]}

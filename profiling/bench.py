@@ -157,7 +157,7 @@ def _steps(plan: Plan, report: Report, progress: Progress) -> Iterator[None]:
 
 
 def _publish(report: Report, json: Path | None, tables: Path | None) -> None:
-    show(report, Console() if Console().is_terminal else Console(width=200))
+    show(report)
     if json:
         report.save(json)
     if tables:

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from flash3.profiling import capture, capture_report, nsight, target
 from flash3.profiling.command import check_case_or_load, check_suffix, file_named, make_folders
 from flash3.profiling.nsight import SUFFIX
-from flash3.profiling.sheet import show_sheet, wide_console
+from flash3.profiling.sheet import show_sheets
 from flash3.profiling.workloads import Direction
 from flash3.terminal import checking_arguments, failing_on
 
@@ -48,8 +48,7 @@ def profile(
         run = capture.launches(text)
         if csv:
             csv.write_text(capture.trimmed(text), encoding="utf-8")
-    console = wide_console()
-    show_sheet(capture_report.kernels(str(report), run), console)
+    show_sheets(capture_report.kernels(str(report), run))
     if compare:
-        show_sheet(capture_report.kernels(str(compare), other), console)
-        show_sheet(capture_report.comparison([report.stem, compare.stem], run, other), console)
+        show_sheets(capture_report.kernels(str(compare), other))
+        show_sheets(capture_report.comparison([report.stem, compare.stem], run, other))

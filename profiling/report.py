@@ -3,11 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from rich.console import Console
-
 from flash3.profiling.results import INTERFACES, TRANSFORMERS, Comparison, Report, Result, Run, is_ours, score
 from flash3.profiling.serving.summary import bandwidth_share, serving_summary
-from flash3.profiling.sheet import Sheet, markdown_lines, mean_cell, show_sheet
+from flash3.profiling.sheet import Sheet, as_markdown, mean_cell, show_sheets
 from flash3.profiling.terms import PLAIN
 from flash3.profiling.workloads import CASES, EIGHT_BIT, Direction
 
@@ -40,17 +38,12 @@ def sheets(report: Report) -> Iterator[Sheet]:
         yield _summary(report)
 
 
-def show(report: Report, console: Console) -> None:
-    console.print(report.machine, highlight=False)
-    for sheet in sheets(report):
-        show_sheet(sheet, console)
+def show(report: Report) -> None:
+    show_sheets(*sheets(report), heading=report.machine)
 
 
 def markdown(report: Report) -> str:
-    lines = [f"Measured on {report.machine}."]
-    for sheet in sheets(report):
-        lines += ["", *markdown_lines(sheet)]
-    return "\n".join(lines) + "\n"
+    return as_markdown(sheets(report), f"Measured on {report.machine}.")
 
 
 def one_line(result: Result) -> str:

@@ -1,6 +1,6 @@
 """A table of text, for the terminal and for Markdown."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import geometric_mean
 from typing import NamedTuple
 
@@ -19,12 +19,31 @@ class Sheet(NamedTuple):
     notes: Sequence[str] = ()
 
 
-def wide_console() -> Console:
+def show_sheets(*sheets: Sheet, heading: str = "") -> None:
+    console = _wide_console()
+    if heading:
+        console.print(heading, highlight=False, markup=False)
+    for sheet in sheets:
+        _show(sheet, console)
+
+
+def as_markdown(sheets: Iterable[Sheet], heading: str = "") -> str:
+    parts = [heading, *("\n".join(_markdown_lines(sheet)) for sheet in sheets)]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def mean_cell(ratios: Sequence[float | None]) -> str:
+    """The geometric mean, unless a ratio is missing."""
+    known = [ratio for ratio in ratios if ratio is not None]
+    return f"{geometric_mean(known):.2f}" if known and len(known) == len(ratios) else "-"
+
+
+def _wide_console() -> Console:
     """The terminal, or for a file or pipe a width at which no table folds."""
     return Console() if Console().is_terminal else Console(width=220)
 
 
-def show_sheet(sheet: Sheet, console: Console) -> None:
+def _show(sheet: Sheet, console: Console) -> None:
     numbers = (Column(name, justify="right", overflow="fold") for name in sheet.header[1:])
     label = Column(sheet.header[0], overflow="fold")
     table = Table(label, *numbers, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
@@ -38,14 +57,8 @@ def show_sheet(sheet: Sheet, console: Console) -> None:
     )
 
 
-def markdown_lines(sheet: Sheet) -> list[str]:
+def _markdown_lines(sheet: Sheet) -> list[str]:
     alignment = [":--", *["--:"] * len(sheet.header[1:])]
     table = [f"| {' | '.join(row)} |" for row in (sheet.header, alignment, *sheet.rows)]
     notes = ["", *(f"- {note}" for note in sheet.notes)] if sheet.notes else []
     return [f"### {sheet.title}", "", *table, *notes]
-
-
-def mean_cell(ratios: Sequence[float | None]) -> str:
-    """The geometric mean, unless a ratio is missing."""
-    known = [ratio for ratio in ratios if ratio is not None]
-    return f"{geometric_mean(known):.2f}" if known and len(known) == len(ratios) else "-"

@@ -20,7 +20,7 @@ from flash3.profiling.command import (
     need_hopper,
     need_matplotlib,
 )
-from flash3.profiling.sheet import show_sheet, wide_console
+from flash3.profiling.sheet import show_sheets
 from flash3.profiling.timeline import Timeline
 from flash3.profiling.timing import time_interleaved
 from flash3.profiling.workloads import Case, Direction
@@ -51,7 +51,7 @@ def trace(
         check_suffix("a trace's name", path, ".json")
         timeline, notes = _run(case, precision, tiling, cta) if case else (Timeline.load(path), [])
     sheet, bounds = timeline.sheet(), timeline.steps
-    show_sheet(sheet._replace(notes=[*sheet.notes, *notes]), wide_console())
+    show_sheets(sheet._replace(notes=[*sheet.notes, *notes]))
     start = min((len(bounds) - steps) // 2 if first is None else first, len(bounds) - 1 - steps)
     begin, end = bounds[start] if start > 0 else 0, bounds[min(max(start, 0) + steps, len(bounds) - 1)]
     with failing_on(OSError):

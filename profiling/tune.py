@@ -15,7 +15,7 @@ from flash3.profiling.command import need_hopper
 from flash3.profiling.neighbours import neighbourhood
 from flash3.profiling.results import Run
 from flash3.profiling.selection import parse_shape
-from flash3.profiling.sheet import Sheet, show_sheet, wide_console
+from flash3.profiling.sheet import Sheet, show_sheets
 from flash3.profiling.workloads import Case, Direction
 from flash3.terminal import checking_arguments, failing_on, failure
 
@@ -41,11 +41,10 @@ def tune(
         failed = tuning.compile_all([(variant, tiling) for tiling in tilings], workers)
     runs, final = tuning.race(case, [x for x in tilings if x not in failed], default, precision)
     runs |= {tuning.spelled(tiling): run for tiling, run in failed.items()}
-    console = wide_console()
-    show_sheet(_ranking(f"Forward, {case.shape}", case, runs, tuning.spelled(default)), console)
+    show_sheets(_ranking(f"Forward, {case.shape}", case, runs, tuning.spelled(default)))
     if not final:
         raise failure("No tiling gave a right answer.")
-    show_sheet(_ranking("The fastest, timed again", case, final, tuning.spelled(default)), console)
+    show_sheets(_ranking("The fastest, timed again", case, final, tuning.spelled(default)))
     typer.echo(f"\ntiling={next(iter(final))}")
 
 

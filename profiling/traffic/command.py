@@ -18,7 +18,7 @@ from flash3.profiling.command import (
     make_folders,
     need_hopper,
 )
-from flash3.profiling.sheet import markdown_lines, show_sheet, wide_console
+from flash3.profiling.sheet import as_markdown, show_sheets
 from flash3.profiling.traffic import target
 from flash3.profiling.traffic.report import table
 from flash3.profiling.traffic.story import METRICS, Story
@@ -74,13 +74,11 @@ def _measure(longest: int, dim: int) -> Story:
 
 def _publish(story: Story, json: Path | None, tables: Path | None) -> None:
     sheet, origin = table(story), f"Measured on {story.machine}."
-    console = wide_console()
-    console.print(origin, highlight=False, markup=False)
-    show_sheet(sheet, console)
+    show_sheets(sheet, heading=origin)
     if json:
         story.save(json)
     if tables:
-        tables.write_text("\n".join([origin, "", *markdown_lines(sheet), ""]), encoding="utf-8")
+        tables.write_text(as_markdown([sheet], origin), encoding="utf-8")
 
 
 def _draw(story: Story, path: Path) -> None:
