@@ -1,7 +1,5 @@
 """Runs the benchmark without a GPU."""
 
-from functools import partialmethod
-
 import torch
 import typer
 from typer.testing import CliRunner
@@ -23,7 +21,7 @@ def run_bench(*arguments):
 def simulate_gpu(monkeypatch):
     """Inputs stay on the CPU, and every call or replay takes 100 us."""
     for kind in (Case, CacheCase):
-        monkeypatch.setattr(kind, "inputs", partialmethod(kind.inputs, "cpu"))
+        monkeypatch.setattr(kind, "inputs", lambda case, _="", inputs=kind.inputs: inputs(case, "cpu"))
     monkeypatch.setattr(contest, "capture", _capture)
     monkeypatch.setattr(timing, "_sample", lambda call, repeats, sleep_us: timing.Cost(gpu=100, host=10))
     monkeypatch.setattr(continuous, "_each_us", lambda calls: [100] * len(calls))

@@ -11,12 +11,8 @@ from pathlib import Path
 
 import torch
 
-from flash3 import dispatch
-from flash3.arguments import Options
-from flash3.hopper.path import HopperPath
 from flash3.kernels.config import ROWS
-from flash3.problem import DENSE
-from flash3.profiling import peers
+from flash3.profiling import peers, tuning
 from flash3.profiling.contest import bind
 from flash3.profiling.saved import this_machine
 from flash3.profiling.target import profiled
@@ -37,11 +33,9 @@ def one_head(tokens: int, dim: int) -> Case:
 
 
 def model_of(case: Case) -> Model:
-    """From the path that flash3 plans for the case."""
-    path = dispatch.plan(*case.inputs()[:3], DENSE, Options(None, False, (-1, -1), False, None)).path
-    assert isinstance(path, HopperPath)
-    tile_rows = ROWS * path.tiling.warpgroups
-    return Model(case.dim, case.dtype.itemsize, tile_rows, path.card.multi_processor_count)
+    _, tiling = tuning.default_of(case)
+    card = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return Model(case.dim, case.dtype.itemsize, ROWS * tiling.warpgroups, card.multi_processor_count)
 
 
 def measure(contender: str, case: Case) -> Point:
