@@ -1,11 +1,9 @@
 """Compiles, checks and times forward tilings on one case."""
 
-import multiprocessing
 import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flash3 import dispatch
 from flash3.arguments import Options
@@ -21,6 +19,9 @@ from flash3.profiling.peers import ours, ours_quantized
 from flash3.profiling.results import Run
 from flash3.profiling.timing import time_interleaved
 from flash3.profiling.workloads import Case, Direction, Inputs
+
+if TYPE_CHECKING:
+    from flash3.hopper.compiler import Kernel
 
 WORKERS = min(os.cpu_count() or 1, 16)
 FINALISTS = 4
@@ -69,14 +70,12 @@ def spelled(tiling: Tiling) -> str:
 
 def compile_all(kernels: Sequence[tuple[Variant, Tiling]], workers: int) -> dict[Tiling, Run]:
     """Fills the disk cache with forward kernels, and returns a note for each tiling that did not compile."""
-    from flash3.hopper import cache
+    from flash3.hopper import pool
     from flash3.kernels.forward.kernel import Forward
 
     store.check_writable()
-    missing = [kernel for kernel in kernels if not cache.holds(Forward(*kernel))]
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        futures = {tiling: pool.submit(_compile, variant, tiling) for variant, tiling in missing}
-    return {tiling: Run(note=note) for tiling, future in futures.items() if (note := future.result())}
+    with pool.filling((Forward(*kernel) for kernel in kernels), _compile, workers) as (missing, notes):
+        return {kernel.tiling: Run(note=note) for kernel, note in zip(missing, notes, strict=True) if note}
 
 
 def race(
@@ -109,13 +108,12 @@ def ranked(runs: Mapping[str, Run]) -> dict[str, Run]:
     return dict(sorted(runs.items(), key=lambda entry: (entry[1].us is None, entry[1].us or 0)))
 
 
-def _compile(variant: Variant, tiling: Tiling) -> str:
+def _compile(kernel: "Kernel") -> str:
     """A failure comes back as text, because the DSL's exceptions need not survive pickling."""
     from flash3.hopper import cache
-    from flash3.kernels.forward.kernel import Forward
 
     try:
-        cache.add(Forward(variant, tiling))
+        cache.add(kernel)
     except Exception as error:
         return f"did not compile: {type(error).__name__}: {' '.join(str(error).split())[:200]}"
     return ""

@@ -1,10 +1,8 @@
 """`flash3 precompile`: fills the disk cache. The compiler is imported once the options have passed."""
 
-import multiprocessing
 import os
 import re
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
@@ -118,14 +116,13 @@ def _parse_dims(text: str) -> tuple[int, int]:
 
 def _fill(kernels: list["Kernel"], workers: int) -> int:
     """Builds the kernels that the cache lacks, and counts them."""
-    from flash3.hopper import cache
+    from flash3.hopper import cache, pool
 
-    missing = [kernel for kernel in kernels if not cache.holds(kernel)]
     console = Console(stderr=True)
     with (
         Progress(
             *progress_columns(), console=console, transient=True, disable=not console.is_terminal
         ) as progress,
-        ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool,
+        pool.filling(kernels, cache.add, workers) as (missing, built),
     ):
-        return len(list(progress.track(pool.map(cache.add, missing), len(missing), description="compiling")))
+        return len(list(progress.track(built, len(missing), description="compiling")))
