@@ -37,12 +37,15 @@ def fixed_point_unit(
 ) -> Tensor:
     """What 1 becomes, so that no sum overflows: |dS| <= |dO . V| / (1 - p) + |dO . O| + |dLSE|."""
 
-    def largest(x: Tensor, rows: Sequences) -> Tensor:
+    def largest(x: Tensor, used: Tensor | None) -> Tensor:
         """Padding may hold anything, and is never summed."""
         norms = torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32).nan_to_num_(0, 0)
-        return torch.amax(norms.flatten(0, -2) * rows.is_used[:, None])
+        return torch.amax(norms if used is None else norms.flatten(0, -2) * used[:, None])
 
-    queries, keys = Sequences.of_queries(problem, lengths), Sequences.of_keys(problem, lengths)
+    all_queries = lengths.cu_seqlens_q is None and lengths.seqused_q is None
+    all_keys = lengths.cu_seqlens_k is None and lengths.seqused_k is None
+    queries = None if all_queries else Sequences.of_queries(problem, lengths).is_used
+    keys = None if all_keys else Sequences.of_keys(problem, lengths).is_used
     bound = largest(dout, queries) * (largest(v, keys) / (1 - problem.dropout) + largest(out, queries))
     if dlse is not None:
         bound += largest(dlse.mT[..., None], queries)
