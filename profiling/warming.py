@@ -8,12 +8,12 @@ from functools import partial
 
 import torch
 
-from flash3.profiling.contest import bind
 from flash3.profiling.peers import CONTENDERS, entrants, lineup
 from flash3.profiling.results import is_ours
 from flash3.profiling.selection import Job
-from flash3.profiling.serving.peers import FORMS, cache_entrants
+from flash3.profiling.serving.peers import cache_entrants
 from flash3.profiling.serving.workloads import CacheCase
+from flash3.profiling.target import prepare
 from flash3.profiling.workloads import Case, Direction
 
 
@@ -38,9 +38,8 @@ def _start_worker() -> None:
 
 def _tasks(name: str, job: Job) -> list[Callable[[], None]]:
     case, direction = job
-    if isinstance(case, Case):
-        return [partial(_attend, form, case, direction) for form in entrants([name], case, direction)]
-    return [partial(_attend_to_cache, form, case) for form in cache_entrants([name], case)]
+    forms = entrants([name], case, direction) if isinstance(case, Case) else cache_entrants([name], case)
+    return [partial(_attend, form, case, direction) for form in forms]
 
 
 def _run(task: Callable[[], None]) -> None:
@@ -50,11 +49,5 @@ def _run(task: Callable[[], None]) -> None:
         torch.cuda.empty_cache()
 
 
-def _attend(name: str, case: Case, direction: Direction) -> None:
-    inputs = case.inputs()
-    bind(CONTENDERS[name].build(case, inputs), case, inputs, direction)()
-
-
-def _attend_to_cache(name: str, case: CacheCase) -> None:
-    inputs = case.inputs()
-    FORMS[name].build(case, inputs)(inputs.q, *inputs.caches[0])
+def _attend(name: str, case: Case | CacheCase, direction: Direction) -> None:
+    prepare((case, direction), name)()

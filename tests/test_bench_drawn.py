@@ -142,7 +142,7 @@ def test_warming_covers_each_pass(tiny, monkeypatch):
     monkeypatch.setattr(Contender, "installed", True)
     assert list(warming.warm_caches(jobs_of(draw(4, 3), [FORWARD], False), ["default"], 1))[-1] == (6, 6)
     assert [task.args[:2] for task in seen] == [(name, x) for name in ("flash3", "fa4") for x in draw(4, 3)]
-    assert [task.args[2:] for task in seen[:3]] == [(FORWARD,), (BACKWARD,), ()]
+    assert [task.args[2:] for task in seen[:3]] == [(FORWARD,), (BACKWARD,), (FORWARD,)]
     for task in seen[:3]:
         task()
 
