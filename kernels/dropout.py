@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from cutlass import Boolean, Int32, Uint32, cute
 
-from flash3.kernels.dropout_format import CELL, MIX_FACTORS, MIX_SHIFTS
+from flash3.kernels.dropout_format import MIX_FACTORS, MIX_SHIFTS, PAIR_FACTORS
 from flash3.kernels.hopper.dsl import load_global, select
 from flash3.kernels.hopper.fragment import HALVES, Accumulator
 from flash3.kernels.terms import Site, Terms
@@ -43,7 +43,7 @@ class Dropout:
     def _draw(self, site: Site, half: int, walked: list[Uint32]) -> list[Boolean]:
         own, odd = self._key(site, half, site.rows[half], site.transposed), site.rows[half] & 1 != 0
         cells = (
-            CELL if site.transposed else tuple(zip(*CELL, strict=True))
+            PAIR_FACTORS if site.transposed else tuple(zip(*PAIR_FACTORS, strict=True))
         )  # by the column's parity, then the row's
         factors = [own * select(odd, Uint32(if_odd), Uint32(if_even)) for if_even, if_odd in cells]
         return [factor * key >= Uint32(self.threshold) for key in walked for factor in factors]

@@ -22,7 +22,7 @@ from flash3.kernels.hopper.fragment import fold
 from flash3.kernels.sparse import ALL, SOME
 from flash3.kernels.terms import Strides
 
-RUN = 16  # keys of one row that a thread reads
+STRETCH = 16  # keys of one row that a thread reads
 TRUES = 0x01010101
 
 
@@ -39,20 +39,20 @@ class Summary:
     @jit
     def launch(self, geometry: Geometry, mask: Int64, summary: Int64, stream: CUstream) -> None:
         kernel = self.flash3_summarise(geometry, mask, summary)
-        kernel.launch(grid=[geometry.cells], block=[CELL * CELL // RUN], stream=stream, use_pdl=True)
+        kernel.launch(grid=[geometry.cells], block=[CELL * CELL // STRETCH], stream=stream, use_pdl=True)
 
     @cute.kernel
     def flash3_summarise(self, geometry: Geometry, mask: Int64, summary: Int64) -> None:
         start_after_previous_kernel()
-        index, (row, run) = cute.arch.block_idx()[0], divide(cute.arch.thread_idx()[0], CELL // RUN)
+        index, (row, run) = cute.arch.block_idx()[0], divide(cute.arch.thread_idx()[0], CELL // STRETCH)
         rest, key = divide(index, ceil_div(geometry.keys, CELL))
         rest, query = divide(rest, ceil_div(geometry.queries, CELL))
-        query, key = query * CELL + row, key * CELL + run * RUN
+        query, key = query * CELL + row, key * CELL + run * STRETCH
         address = mask + geometry.strides.offset(*divide(rest, geometry.heads), query, key)
         count = select(query < geometry.queries, geometry.keys - key, 0)
 
         some, every = Boolean(False), Boolean(True)
-        if (count >= RUN) & (geometry.strides.key == 1) & (address & (RUN - 1) == 0):
+        if (count >= STRETCH) & (geometry.strides.key == 1) & (address & (STRETCH - 1) == 0):
             words = load_global(address, 4)
             some, every = fold(words, operator.or_) != 0, fold(words, operator.and_) == TRUES
         elif count > 0:
@@ -63,7 +63,7 @@ class Summary:
 
 
 def _read_bytes(address: Int64, stride: Int64, count: Int32) -> tuple[Boolean, Boolean]:
-    places = (address + stride * Int64(select(i < count, i, 0)) for i in range(RUN))
+    places = (address + stride * Int64(select(i < count, i, 0)) for i in range(STRETCH))
     flags = [ptx("ld.global.u8 $0, [$1];", place, returns=[Int32])[0] != 0 for place in places]
     return fold(flags, operator.or_), fold(flags, operator.and_)
 

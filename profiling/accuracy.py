@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from flash3.dispatch import is_hopper
 from flash3.profiling import activations
-from flash3.profiling.command import make_folders
+from flash3.profiling.command import make_folders, need_matplotlib
 from flash3.profiling.errors import BASELINE, Error, combine, gains, measure
 from flash3.profiling.saved import write_json
 from flash3.profiling.sheet import Sheet, show_sheets
@@ -38,6 +38,8 @@ def accuracy(
 ) -> None:
     """Measure the error of each 8-bit recipe, and what each of its ingredients is worth."""
     gpu = torch.cuda.is_available()
+    if plot:
+        need_matplotlib("accuracy")
     make_folders(save, json, plot)
     with checking_arguments():
         if file:

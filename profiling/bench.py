@@ -14,7 +14,7 @@ from rich.progress import Progress
 from typer import Argument, Option
 
 from flash3.profiling import latency
-from flash3.profiling.command import make_folders
+from flash3.profiling.command import make_folders, need_matplotlib
 from flash3.profiling.contest import contest
 from flash3.profiling.drawn import COUNT, DRAWN, SEED
 from flash3.profiling.peers import lineup
@@ -100,6 +100,8 @@ def bench(
         named = list(filter(None, peers.split(",")))
         plan = Plan(jobs, named, warm, host, directions if first_call else [], comparisons, sustained)
         saved = reduce(Report.merge, map(Report.load, load)) if load else None
+    if plot or overview:
+        need_matplotlib("bench")
     make_folders(json, tables, plot, overview)
     report = saved or _measure(plan, json)
     _publish(report, json, tables)

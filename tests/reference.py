@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 MAX_SCORES = 2**24  # in one step, which bounds the memory that a test needs
-CELL = [[pow(0x93D765DD, power, 2**32) for power in powers] for powers in ((0, 1), (2, 3))]
+PAIR_FACTORS = [[pow(0x93D765DD, power, 2**32) for power in powers] for powers in ((0, 1), (2, 3))]
 AXES = {"dbias": ("sequences", "heads", "rows", "keys"), "dsinks": ("heads",)}
 
 
@@ -75,7 +75,7 @@ def dropout_draws(seed, sequences, heads, rows, keys):
     first, second = np.array(seed, np.int64).astype(np.uint32)
     b, h, i, j = (x.astype(np.uint32) for x in np.ix_(sequences, range(heads), range(rows), range(keys)))
     row, column = mix(mix(mix(first + b) + h) ^ (i >> 1)) | 1, mix(mix(second + b) ^ (j >> 1)) | 1
-    return row * column * np.array(CELL, np.uint32)[i & 1, j & 1]
+    return row * column * np.array(PAIR_FACTORS, np.uint32)[i & 1, j & 1]
 
 
 def dropout_mask(p, *arguments):

@@ -45,13 +45,13 @@ def assert_normal(name, scores):
 
 
 def test_the_reference_has_the_same_constants():
-    assert [list(row) for row in dropout_format.CELL] == reference.CELL
-    assert all(factor % 2 for row in dropout_format.CELL for factor in row)
+    assert [list(row) for row in dropout_format.PAIR_FACTORS] == reference.PAIR_FACTORS
+    assert all(factor % 2 for row in dropout_format.PAIR_FACTORS for factor in row)
 
 
 def test_a_cells_draws_lie_on_a_fine_lattice():
     """The spectral test: no short integer combination of the four cancels, mod 2 ** 31 as draws are odd."""
-    first, *others = (factor for row in dropout_format.CELL for factor in row)
+    first, *others = (factor for row in dropout_format.PAIR_FACTORS for factor in row)
     assert first == 1
     reach = 200  # the best lattice in four dimensions has no such combination shorter than 256
     b, c = np.ix_(*[np.arange(-reach, reach + 1)] * 2)

@@ -83,7 +83,7 @@ class Tile:
         code = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {vector(1, 4)};"
         row = (thread() & 7) + ((thread() & 16) >> 1)
         chunk = (thread() >> 5) * 2 + ((thread() >> 3) & 1)
-        first = self.address + row * ROW_BYTES + ((chunk ^ (row & 7)) << 4)
+        first = self._in_first_panel(row, chunk)
         for i in range(0, len(words), 4):
             ptx(code, first + 4 * i * ROW_BYTES, *words[i : i + 4])
 
@@ -105,12 +105,15 @@ class Tile:
     def _chunk(self, row: Int32, chunk: Int32) -> Int32:
         return self.address + ((chunk >> 3) * self.panel_bytes + row * ROW_BYTES + (((chunk ^ row) & 7) << 4))
 
+    def _in_first_panel(self, row: Int32, chunk: Int32) -> Int32:
+        return self.address + row * ROW_BYTES + ((chunk ^ (row & 7)) << 4)
+
     def _lane_addresses(self) -> Iterator[Int32]:
         """For each 16 columns, the 16-byte chunk that this lane names in its warp's 16 x 16 piece."""
         return self._chunks((thread() >> 5) * 16 + (thread() & 15), (thread() >> 4) & 1, 16)
 
     def _chunks(self, row: Int32, chunk: Int32, every: int) -> Iterator[Int32]:
         """The address of one chunk in each `every` columns of a row."""
-        first = self.address + row * ROW_BYTES + ((chunk ^ (row & 7)) << 4)
+        first = self._in_first_panel(row, chunk)
         for column in range(0, self.columns, every):
             yield (first ^ (column % PANEL * 2)) + column // PANEL * self.panel_bytes

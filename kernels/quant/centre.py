@@ -28,7 +28,7 @@ from flash3.kernels.quant.layout import CENTRE_COLUMNS, Addresses, Call, Geometr
 
 WARPS = CENTRE_COLUMNS // 32  # a lane sums 8 columns of its warp's rows; then a thread finishes one column
 IN_FLIGHT = 16
-SHARED_BYTES = WARPS * CENTRE_COLUMNS * 4
+SCRATCH_BYTES = WARPS * CENTRE_COLUMNS * 4
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,11 @@ class Centre:
     def launch(self, geometry: Geometry, at: Addresses, stream: CUstream) -> None:
         grid = [geometry.batch * geometry.k.heads]
         kernel = self.flash3_centre(Call(geometry, at))
-        kernel.launch(grid=grid, block=[32 * WARPS], smem=SHARED_BYTES, stream=stream, use_pdl=True)
+        kernel.launch(grid=grid, block=[32 * WARPS], smem=SCRATCH_BYTES, stream=stream, use_pdl=True)
 
     @cute.kernel
     def flash3_centre(self, call: Call) -> None:
-        partials = Arena(SHARED_BYTES).take(SHARED_BYTES)
+        partials = Arena(SCRATCH_BYTES).take(SCRATCH_BYTES)
         start_after_previous_kernel()
         index, column = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
         sequence, head = divide(index, call.geometry.k.heads)

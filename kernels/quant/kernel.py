@@ -35,7 +35,7 @@ from flash3.kernels.quant.scales import locate_record
 from flash3.kernels.quant.values import transpose_values
 from flash3.kernels.sequence import OwnRows, RowValues
 
-SHARED_BYTES = 4 * WARPS
+SCRATCH_BYTES = 4 * WARPS
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Quantiser:
         self.flash3_quantise(Call(geometry, at)).launch(
             grid=[ctas],
             block=[32 * WARPS],
-            smem=SHARED_BYTES,
+            smem=SCRATCH_BYTES,
             stream=stream,
             min_blocks_per_mp=resident,
             preferred_smem_carveout=10,  # per cent; the DSL would otherwise ask a device
@@ -67,7 +67,7 @@ class Quantiser:
 
     @cute.kernel
     def flash3_quantise(self, call: Call) -> None:
-        scratch = Arena(SHARED_BYTES).take(SHARED_BYTES)
+        scratch = Arena(SCRATCH_BYTES).take(SCRATCH_BYTES)
         start_after_previous_kernel()
         index, count = cute.arch.block_idx()[0], call.geometry.slots_k.count * call.geometry.k.heads
         if index < count:
