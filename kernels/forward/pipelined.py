@@ -105,11 +105,13 @@ class Pipelined(Consumer):
         sums = None if cutlass.const_expr(self.tiling.deferred_division) else self.softmax.sums()
         moved = self.softmax.update(s)
         self.scoring.drop(visit.site, stop.column, s)
-        # Waiting inside a branch first keeps ptxas from hoisting the wait above the exponentials.
-        if moved:
-            self._wait_for_pv()
-            self._rescale(sums)
+        # Waiting in a branch first keeps ptxas from hoisting the wait above the exponentials. Any condition
+        # will do on which all four warps agree, as they need not on `moved`.
+        if ~visit.in_turns:
+            self.pv.wait()
         self._wait_for_pv()
+        if moved:
+            self._rescale(sums)
         self.buffers.v.release()
         self.tracer.mark(Phase.SOFTMAX)
 
