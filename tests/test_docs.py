@@ -54,3 +54,9 @@ def test_a_page_runs(page):
         exec(compile(block, page, "exec"), names)
     if isinstance(out := names.get("out"), torch.Tensor):
         assert out.isfinite().all()
+
+
+def test_the_tours_edit_still_applies():
+    removed = re.findall(r"^-( {4}.*)$", (ROOT / "docs/tour.md").read_text(), re.MULTILINE)
+    assert removed
+    assert set(removed) <= set((ROOT / "kernels/softmax.py").read_text().splitlines())
