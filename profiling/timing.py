@@ -35,7 +35,7 @@ def time_interleaved(calls: Mapping[str, Call], samples: int = 5, sample_ms: flo
 
 
 def wall_interleaved(
-    call: Callable[[], T], settings: list[str], switch: Callable[[str], None], samples: int = 3
+    call: Callable[[], T], settings: list[str], switch: Callable[[str], None], samples: int = 11
 ) -> tuple[dict[str, T], dict[str, float]]:
     """Under each setting, the last result and the median wall-clock microseconds, after a warm-up."""
     results: dict[str, T] = {}

@@ -49,7 +49,6 @@ TABLE = (
     Row(
         128, 128,
         forward=Tiling(3, 64, 0, stages=4, stage_output=True, paced=True),
-        sliding=Tiling(3, 80, 48, stages=3, stage_output=True, paced=True),
         cached=Tiling(3, 80, 48),
         split=(
             Sweep("q", 2, 128, 64, stage_output=True),

@@ -10,6 +10,7 @@ from flash3.kernels.hopper.arena import Arena
 from flash3.kernels.hopper.ring import Queue, Ring, TileRing
 from flash3.kernels.hopper.tile import Tile
 from flash3.kernels.hopper.tma import Layout
+from flash3.kernels.schedule import WARP
 from flash3.kernels.sequence import Packing, RowLayout, Slots
 from flash3.kernels.work import Partition, Work
 
@@ -53,12 +54,13 @@ class Buffers:
             Tile.allocate(arena, count, ROWS, tiling.staged_columns(variant)) if tiling.stage_output else None
         )
         writers = 4 * tiling.wideners if variant.cache == "e4m3" else 1
+        lanes = WARP if variant.cache in ("plain", "latent") else 1
         readers = 4 * count + tiling.traced  # a trace has a warp that watches the loads
         return Buffers(
             Queue.create(arena, record, readers + followers),
             TileRing(Ring.create(arena, tiling.q_stages, readers=4 * count // groups, copies=groups), q),
-            TileRing(Ring.create(arena, stages, readers, writers), k),
-            TileRing(Ring.create(arena, stages, readers, writers), v),
+            TileRing(Ring.create(arena, stages, readers, writers, lanes=lanes), k),
+            TileRing(Ring.create(arena, stages, readers, writers, lanes=lanes), v),
             ones,
             out,
             arena.take(stages * SCALE_BYTES) if variant.format else None,

@@ -26,16 +26,20 @@ class Ring:
     barriers: Int32
     cursor: cute.Tensor  # this thread's position, counted over two laps: the lap is the barriers' phase
     stages: Constexpr[int]
+    lanes: Constexpr[int]  # arrivals that a writer counts for: 32 if its lanes may publish their own copies
 
     @staticmethod
-    def create(arena: Arena, stages: int, readers: int, writers: int = 1, copies: int = 1) -> "Ring":
+    def create(
+        arena: Arena, stages: int, readers: int, writers: int = 1, copies: int = 1, lanes: int = 1
+    ) -> "Ring":
         """`readers` and `writers` count warps. The CTA must synchronise before it uses the ring."""
-        ring = Ring(arena.take(BARRIER_BYTES * stages * copies), registers(1, Int32, 0), stages)
-        ring._initialise(stages * copies, readers, writers)
+        ring = Ring(arena.take(BARRIER_BYTES * stages * copies), registers(1, Int32, 0), stages, lanes)
+        ring._initialise(stages * copies, readers, writers * lanes)
         return ring
 
     def copy(self, index: Int32 | int) -> "Ring":
-        return Ring(self.barriers + index * BARRIER_BYTES * self.stages, registers(1, Int32, 0), self.stages)
+        barriers = self.barriers + index * BARRIER_BYTES * self.stages
+        return replace(self, barriers=barriers, cursor=registers(1, Int32, 0))
 
     @property
     def stage(self) -> Int32:
@@ -55,7 +59,12 @@ class Ring:
         ptx(f"{{ {ELECT} mbarrier.expect_tx.shared::cta.b64 [$0], $1; }}", self.full, size)
 
     def publish(self) -> None:
-        _arrive(self.full)
+        _arrive(self.full, self.lanes)
+        self.advance()
+
+    def publish_copies(self) -> None:
+        """Each lane arrives once its own cp.async copies have landed."""
+        ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", self.full)
         self.advance()
 
     def wait(self) -> None:
@@ -107,9 +116,9 @@ def _barrier(address: Int32) -> cute.Pointer:
     return cute.make_ptr(Int64, address, AddressSpace.smem, assumed_align=8)
 
 
-def _arrive(address: Int32) -> None:
-    """One arrival for the whole warp."""
-    ptx(f"{{ {ELECT} mbarrier.arrive.shared::cta.b64 _, [$0]; }}", address)
+def _arrive(address: Int32, count: int = 1) -> None:
+    """One lane does so for the whole warp."""
+    ptx(f"{{ {ELECT} mbarrier.arrive.shared::cta.b64 _, [$0], {count}; }}", address)
 
 
 @dataclass(frozen=True)

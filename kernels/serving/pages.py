@@ -43,7 +43,8 @@ class Pages:
             self._copy(work, gathered, PIECE)
         for block in cutlass.range(gathered - 1, -1, -1, unroll=1):
             self._gather(work, work.begin + block * self.tiles.first.rows)
-            self._publish(work, block)
+            self.tiles.ring.publish_copies()
+            self._give_notice(work, block)
         if cutlass.const_expr(self.asks):
             ask_for_more(work.end == work.begin)
 
@@ -80,7 +81,8 @@ class Pages:
                 lane = Int32(0)
             pieces = _of_lanes(work.head_kv, places, lane, size // piece)
             tma.fill_in_pieces(self._acquire(work), piece, pieces, self.tiles.ring, policy)
-            self._publish(work, block)
+            self.tiles.ring.publish()
+            self._give_notice(work, block)
             lane += size // piece
 
     def _locate_pieces(self, work: Split, top: Int32, piece: int) -> list[Int32]:
@@ -102,8 +104,7 @@ class Pages:
             self.tiles.ring.wait_behind(self.geometry.in_flight)
         return self.tiles.acquire()
 
-    def _publish(self, work: Split, block: Int32) -> None:
-        self.tiles.ring.publish()
+    def _give_notice(self, work: Split, block: Int32) -> None:
         if self.asks:
             ask_for_more(block == cutlass.min(NOTICE, work.blocks(self.tiles.first.rows) - 1))
 
@@ -116,8 +117,6 @@ class Pages:
             self._gather_rows(tile.from_row(first), tile.rows - first, sources[0])
             for i in cutlass.range_constexpr(1, cute.size(sources)):
                 sources[i - 1] = sources[i]
-        ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", self.tiles.ring.full)
-        cute.arch.sync_warp()
 
     def _find_rows(self, work: Split, key: Int32) -> cute.Tensor:
         """Their addresses, or 0."""

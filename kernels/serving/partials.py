@@ -78,15 +78,18 @@ class Partials:
     @jit
     def merge(self, split: Int32, warpgroup: Int32, sink: Constexpr[Sink]) -> None:
         """For a split that has been stored. Only the last of a group to arrive does any work."""
+        whole = Group(Int32(0), Int32(0), self.height, self.splits)
+        size = Int32(cute.math.sqrt(Float32(self.splits), fastmath=True)) + 1
+        # A short call runs this code once, from a cold instruction cache. So one level has a copy of its own.
         if cutlass.const_expr(self.levels == 1):
-            self._try(Group(Int32(0), Int32(0), self.height, self.splits), Boolean(True), warpgroup, sink)
+            self._try(whole, Boolean(True), warpgroup, sink)
+        elif (self.splits - 2 * size) * self.rows <= LEVEL_ROWS:
+            self._try(whole, Boolean(True), warpgroup, sink)
         else:
-            root = Int32(cute.math.sqrt(Float32(self.splits), fastmath=True)) + 1
-            size = select((self.splits - 2 * root) * self.rows > LEVEL_ROWS, root, self.splits)
-            top, level = Int32(size < self.splits), Int32(0)
-            while level <= top:
-                last = self._try(self._group(split, size, level), level == top, warpgroup, sink)
-                level = select(last, level, top) + 1
+            level = Int32(0)
+            while level < 2:
+                last = self._try(self._group(split, size, level), level == 1, warpgroup, sink)
+                level = select(last, level + 1, 2)
 
     @jit
     def _try(self, group: Group, final: Boolean, warpgroup: Int32, sink: Constexpr[Sink]) -> Boolean:

@@ -16,6 +16,7 @@ from flash3.kernels.hopper.fragment import pair_up, unpack
 from flash3.kernels.hopper.ring import Ring, TileRing
 from flash3.kernels.hopper.tile import Tile
 from flash3.kernels.quant.casts import widen
+from flash3.kernels.schedule import WARP
 from flash3.kernels.work import Work
 
 IN_FLIGHT = 4  # loads of 16 bytes a thread
@@ -27,7 +28,7 @@ def narrow_tiles(arena: Arena, variant: Variant, tiling: Tiling) -> list[Tile]:
 
 
 def narrow_ring(arena: Arena, tile: Tile, tiling: Tiling) -> TileRing:
-    return TileRing(Ring.create(arena, tiling.e4m3_stages, readers=4 * tiling.wideners), tile)
+    return TileRing(Ring.create(arena, tiling.e4m3_stages, readers=4 * tiling.wideners, lanes=WARP), tile)
 
 
 @dataclass(frozen=True)
