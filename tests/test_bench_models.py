@@ -41,7 +41,7 @@ def test_models_agree_and_are_saved_and_reported(tmp_path):
         outcome, found = measure(tmp_path, "transformers")
     assert outcome.exit_code == 0, outcome.output
     assert list(found) == list(models.STEPS)
-    assert passes["backward"] == 2 * 4 * 2 or (GPU and not HOPPER)  # cases, rounds, layers
+    assert passes["backward"] == 2 * 12 * 2 or (GPU and not HOPPER)  # cases, rounds, layers
     loaded = run_bench("--load", tmp_path / "run.json", "--load", tmp_path / "run.json")
     for text in (outcome.output, loaded.output, (tmp_path / "run.md").read_text()):
         assert all(text.count(name) == 1 for name in found)

@@ -59,7 +59,7 @@ def feature_kernels():
 
 KERNELS = [*plain_kernels(), *serving_kernels(), *feature_kernels()]
 # A few words, which is right but a little slower.
-SPILLING = {"bf16-128-128-bool-sparse-dkv", "bf16-128-128-plain-chunk-serving"}
+SPILLING = {"bf16-128-128-bool-sparse-dkv"}
 
 
 def name(kernel):
