@@ -77,7 +77,7 @@ class Ablation:
 
 
 def entries(case: Case) -> Iterator[Entry]:
-    """All but the last two have the table's tile sizes and rings."""
+    """Every 16-bit kernel has the tile sizes and rings of the table's."""
     shipped = tuning.default_of(case)[1]
     off: dict[str, Any] = dict.fromkeys(LADDER.values(), False)
     tiling, base = replace(shipped, **off, tensor_sums=False, polynomial_exps=0), FIRST
