@@ -20,6 +20,9 @@ SCALE_BYTES = 16  # the two scales of a block of 8-bit keys, padded to the least
 EXP_GROUP = 16  # scores among which polynomial_exps are spread
 ONES = 8  # columns of ones after those of V, so that the product with P also sums P's rows
 DS_BUFFERS = 3  # of a sweep with a shared dQ
+FUSED_ROWS = 2 * ROWS  # keys in its tile
+OPENING_WARPS = 16  # in a CTA of the pass before it
+WARP_ROWS = 16  # of a warpgroup's 64, those that one warp holds
 WIDENER_REGISTERS = 48
 RELAY_BYTES = 128 * 80  # a latent step's weights and softmax state, from one consumer to the other
 SLAB = 16  # rows of the workspace for split results are handed out this many at a time
@@ -101,7 +104,7 @@ class Variant:
 
     @property
     def qk_dtype(self) -> str:
-        return self.format or ("f16" if self.e4m3_queries else self.dtype)
+        return self.format or self.pv_dtype
 
     @property
     def pv_dtype(self) -> str:
@@ -124,6 +127,7 @@ class Tiling:
     q_stages: int = 1
     q_in_registers: bool = False  # QK reads Q from registers, which spares shared-memory bandwidth
     stage_output: bool = False  # O leaves through shared memory and TMA, not straight from registers
+    streaming: bool = False  # Q and a staged O, which are touched once, are the first to leave L2
     pingpong: bool = True  # warpgroups take turns on the tensor cores
     overlap: bool = True  # a warpgroup's softmax runs beside its own PV product
     lazy_rescale: bool = True  # O is rescaled only when a row's maximum has grown 256-fold
@@ -131,8 +135,7 @@ class Tiling:
     tensor_sums: bool = False  # the tensor cores sum P's rows, as they always do in 8 bits
     polynomial_exps: int = 0  # of every 16 exponentials, those that FMAs compute in place of the special unit
     prefetch: bool = False  # a CTA asks L2 for its first blocks of a cache while the previous kernel ends
-    wideners: int = 1  # warpgroups that turn the blocks of an e4m3 cache into 16 bits
-    e4m3_stages: int = 2  # depth of the rings in which those blocks wait
+    e4m3_stages: int = 2  # depth of the rings in which the blocks of an e4m3 cache wait to be widened
     # Turning these off goes back up the family's history.
     specialised: bool = True  # warps of their own load K and V, and not a consumer
     persistent: bool = True  # a CTA stays on its SM and takes tile after tile
@@ -164,8 +167,8 @@ class Tiling:
         """Of a consumer thread and of a producer thread."""
         if variant.cache != "e4m3":
             return register_split(self.warpgroups)
-        count = self.warpgroups + self.wideners + 1
-        left = 512 // count // 8 * 8 * count - 40 - self.wideners * WIDENER_REGISTERS
+        count = self.warpgroups + 2
+        left = 512 // count // 8 * 8 * count - 40 - WIDENER_REGISTERS
         return min(left // self.warpgroups // 8 * 8, 240), 40
 
     def shared_bytes(self, variant: Variant) -> int:
@@ -194,7 +197,6 @@ class Tiling:
             "stages": range(2, 17),
             "q_stages": range(1, 5),
             "polynomial_exps": range(EXP_GROUP + 1),
-            "wideners": range(1, 3),
             "e4m3_stages": range(2, 17),
         }
         for name, allowed in ranges.items():
@@ -229,8 +231,9 @@ class Tiling:
                 self.specialised and self.deferred_division
             )
         if variant.cache:
-            demands["a cache needs persistent=True, tensor_sums=False and traced=False"] = (
-                self.persistent and not (self.tensor_sums or self.traced)
+            plain = self.persistent and not (self.tensor_sums or self.streaming or self.traced)
+            demands["a cache needs persistent=True, tensor_sums=False, streaming=False and traced=False"] = (
+                plain
             )
         if variant.features.dropout:
             demands["dropout needs tensor_sums=False"] = not self.tensor_sums
@@ -239,10 +242,7 @@ class Tiling:
             demands[f"8 bits need narrow_keys to be a multiple of {DEPTH}"] = self.narrow_keys % DEPTH == 0
             demands["8 bits need overlap=False and paced=False"] = not (self.overlap or self.paced)
         if variant.cache == "e4m3":
-            panels = (-(-dim // PANEL) for dim in (variant.dim, variant.dim_v))
             demands["an e4m3 cache needs block_keys to be a multiple of 32"] = self.block_keys % 32 == 0
-            shared = all(count % self.wideners == 0 for count in panels)
-            demands[f"wideners must divide each head dim's number of {PANEL} columns"] = shared
         if variant.cache == "latent":
             demands["qv needs warpgroups=2 and block_keys <= 64"] = (
                 self.warpgroups == 2 and self.block_keys <= 64
@@ -274,6 +274,11 @@ class Sweep:
     pingpong: bool = True
     greedy: bool = False  # consumers take 8 more registers from the producer
     preload: bool = False  # statistics are read while the product that they go with is still running
+
+    @property
+    def owned_rings(self) -> int:
+        """One to a warpgroup, so that none waits for another's rows. A shared dQ needs all rows, though."""
+        return 1 if self.shares_dq else self.warpgroups
 
     @property
     def owns_keys(self) -> bool:
@@ -310,6 +315,6 @@ class Sweep:
         total += self.stages * (walked + self.owns_keys * statistics_bytes(self.block))
         total += self.stage_output * (self.needs_ds * score + self.needs_p * value)
         total += self.shares_dq * DS_BUFFERS * tile_bytes(self.block, rows)
-        total += (self.stages + self.owned_stages) * BARRIER_BYTES
+        total += (self.stages + self.owned_stages * self.owned_rings + self.shares_dq) * BARRIER_BYTES
         total += VERDICT_BYTES * self.finds_residues(variant)
         return total + QUEUE_BYTES + SPARSE_BYTES * variant.features.sparse

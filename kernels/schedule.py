@@ -17,6 +17,7 @@ from flash3.kernels.hopper.dsl import ceil_div, divide, global_array, jit, regis
 from flash3.kernels.sequence import Sequences
 
 WARP = 32
+NO_TICKET = 2**31 - 1
 
 # What a sequence adds to each total, tickets first, and a note that is kept for it.
 Sizes = Callable[[Int32], tuple[list[Int32], Int32]]
@@ -158,7 +159,7 @@ class OneTile(Schedule):
 
     def draw(self) -> Int32:
         self.claims[0] += 1
-        return select(self.claims[0] == 1, cute.arch.block_idx()[0], 2**31 - 1)
+        return select(self.claims[0] == 1, cute.arch.block_idx()[0], NO_TICKET)
 
     def reset(self, ticket: Int32, end: Int32) -> None:
         """The counter is never used."""

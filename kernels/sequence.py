@@ -117,16 +117,18 @@ class RowValues:
 
     address: Int64
     layout: RowLayout
+    fresh: Constexpr[bool] = False  # one kernel reads them while another writes
 
     def read(self, box: Box, inside: Boolean, default: float = 0.0) -> Float32:
-        return load_or(self.locate(box), Float32(default), inside & (self.address != 0))
+        return load_or(self.locate(box), Float32(default), inside & (self.address != 0), self.fresh)
 
     def write(self, box: Box, value: Float32, inside: Boolean) -> None:
         """The four threads of a quad pass the same value."""
         self.store(box, value, inside & (thread() & 3 == 0))
 
     def store(self, box: Box, value: Float32, wanted: Boolean) -> None:
-        ptx("@$2 st.global.f32 [$0], $1;", self.locate(box), value, wanted & (self.address != 0))
+        code = f"@$2 st{'.relaxed.gpu' * self.fresh}.global.f32 [$0], $1;"
+        ptx(code, self.locate(box), value, wanted & (self.address != 0))
 
     def locate(self, box: Box) -> Int64:
         index = self.layout.batch_stride * Int64(box.batch) + self.layout.head_stride * Int64(box.head)

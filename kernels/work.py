@@ -4,14 +4,16 @@ A CTA owns a tile of rows on one side of the score matrix and walks the other si
 and dQ passes own queries and walk keys; the dK and dV passes do the opposite, with the window mirrored.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, cute
 
 from flash3.kernels.config import Features
-from flash3.kernels.hopper.dsl import ceil_div, divide, registers, select
+from flash3.kernels.hopper.dsl import ceil_div, divide, jit, registers, select
+from flash3.kernels.hopper.ring import Queue
 from flash3.kernels.hopper.tma import Box
 from flash3.kernels.mask import Band, ChunkedWindow, Window
 from flash3.kernels.schedule import Assignment, Order, Schedule
@@ -155,3 +157,13 @@ class Dispatcher:
         )
         self.lead[0] = select(following >= count, following - count, following)
         return lead
+
+
+@jit
+def follow(queue: Queue, tasks: Constexpr[list[Callable[[Any], None]]]) -> None:
+    """Does the tasks for each work item that the leading warp announces."""
+    work = queue.take()
+    while work.sequence >= 0:
+        for i in cutlass.range_constexpr(len(tasks)):
+            tasks[i](work)
+        work = queue.take()

@@ -1,9 +1,10 @@
-"""Compiles, checks and times forward tilings on one case."""
+"""Compiles, checks and times forward tilings on cases that share a kernel."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
-from typing import TYPE_CHECKING, Any
+from statistics import geometric_mean
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flash3 import dispatch
 from flash3.arguments import Options
@@ -25,7 +26,16 @@ if TYPE_CHECKING:
 
 WORKERS = min(os.cpu_count() or 1, 16)
 FINALISTS = 4
-FINAL_SAMPLES = 11
+HEAT, FINAL = (3, 5), (11, 20)  # samples, and the milliseconds of one
+
+
+class Entry(NamedTuple):
+    us: list[float]  # on each case
+    error: float  # the largest
+
+
+Standings = dict[Tiling, Entry]  # fastest first, by the geometric mean
+Call = Callable[[], Output]
 
 
 def default_of(case: Case, precision: str | None = None) -> tuple[Variant, Tiling]:
@@ -36,6 +46,17 @@ def default_of(case: Case, precision: str | None = None) -> tuple[Variant, Tilin
     problem = dispatch.plan(q, k, v, DENSE, options, to_extras(**terms)).problem
     variant = attention_variant(problem)
     return variant, table.forward_tiling(variant, problem.sliding)
+
+
+def common_default(cases: Sequence[Case], precision: str | None) -> tuple[Variant, Tiling]:
+    first, *others = (default_of(case, precision) for case in cases)
+    for case, other in zip(cases[1:], others, strict=True):
+        if other != first:
+            raise ValueError(
+                f"{cases[0].name} and {case.name} take different kernels; "
+                "cases must agree in head dims, options and whether a window slides"
+            )
+    return first
 
 
 def changed(tiling: Tiling, changes: str) -> Tiling:
@@ -52,7 +73,7 @@ def changed(tiling: Tiling, changes: str) -> Tiling:
     return tiling
 
 
-def call_of(case: Case, inputs: Inputs, tiling: Tiling, precision: str | None = None) -> Callable[[], Output]:
+def call_of(case: Case, inputs: Inputs, tiling: Tiling, precision: str | None = None) -> Call:
     """The public forward call. In 8 bits its operands are quantised beforehand."""
     attend = (
         ours_quantized(case, inputs, precision, tiling=tiling)
@@ -79,33 +100,39 @@ def compile_all(kernels: Sequence[tuple[Variant, Tiling]], workers: int) -> dict
 
 
 def race(
-    case: Case, tilings: Sequence[Tiling], default: Tiling, precision: str | None
-) -> tuple[dict[str, Run], dict[str, Run]]:
-    """All tilings' runs by spelling, and those of a longer final between the fastest and the default.
+    cases: Sequence[Case], tilings: Sequence[Tiling], default: Tiling, precision: str | None
+) -> tuple[Standings, Standings, dict[Tiling, Run]]:
+    """A heat, a longer final between its fastest and the default, and a note for each tiling that failed.
 
     The fastest of many noisy times is likely a lucky one, so the final's are measured afresh.
     """
-    inputs = case.inputs()
-    reference = Reference(case, inputs, Direction.FORWARD)
-    calls = {spelled(x): call_of(case, inputs, x, precision) for x in tilings}
-    runs: dict[str, Run] = {}
-    for name, call in calls.items():
-        try:
-            runs[name] = audit(call, case, reference, TOLERANCE_8BIT if precision else TOLERANCE)
-        except Exception as error:
-            runs[name] = refusal(error)
+    inputs = [case.inputs() for case in cases]
+    calls = {x: [call_of(*each, x, precision) for each in zip(cases, inputs, strict=True)] for x in tilings}
+    references = [Reference(*each, Direction.FORWARD) for each in zip(cases, inputs, strict=True)]
+    audits = {x: _worst_audit(calls[x], cases, references, precision) for x in tilings}
 
-    def timed(names: Sequence[str], samples: int) -> dict[str, Run]:
-        times = time_interleaved({name: calls[name] for name in names}, samples)
-        return ranked({name: replace(runs[name], us=us) for name, us in times.items()})
+    def timed(entrants: Sequence[Tiling], samples: int, sample_ms: float) -> Standings:
+        by_case = [
+            time_interleaved({spelled(x): calls[x][i] for x in entrants}, samples, sample_ms)
+            for i in range(len(cases))
+        ]
+        entries = {x: Entry([times[spelled(x)] for times in by_case], audits[x].error or 0) for x in entrants}
+        return dict(sorted(entries.items(), key=lambda item: geometric_mean(item[1].us)))
 
-    heat = timed([name for name, run in runs.items() if not run.note], samples=3)
-    finalists = [name for place, name in enumerate(heat) if place < FINALISTS or name == spelled(default)]
-    return ranked(runs | heat), timed(finalists, FINAL_SAMPLES)
+    heat = timed([x for x in tilings if not audits[x].note], *HEAT)
+    final = timed([x for place, x in enumerate(heat) if place < FINALISTS or x == default], *FINAL)
+    return heat, final, {x: run for x, run in audits.items() if run.note}
 
 
-def ranked(runs: Mapping[str, Run]) -> dict[str, Run]:
-    return dict(sorted(runs.items(), key=lambda entry: (entry[1].us is None, entry[1].us or 0)))
+def _worst_audit(
+    calls: Sequence[Call], cases: Sequence[Case], references: Sequence[Reference], precision: str | None
+) -> Run:
+    tolerance = TOLERANCE_8BIT if precision else TOLERANCE
+    try:
+        runs = [audit(*each, tolerance) for each in zip(calls, cases, references, strict=True)]
+    except Exception as error:
+        return refusal(error)
+    return max(runs, key=lambda run: (run.wrong, run.error or 0))
 
 
 def _compile(kernel: "Kernel") -> str:

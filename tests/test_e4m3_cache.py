@@ -94,6 +94,20 @@ def test_every_finite_value_is_widened_exactly(dtype):
     torch.testing.assert_close(lse, v_cache[0].float(), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("rows", [1, 128])
+def test_bfloat16_queries_keep_their_range_and_every_bit(dim, rows):
+    """Each row's one score is its second value, which is 2^-30 of its first. The keys hide that first."""
+    heads, mantissa = 16, 1 + 127 / 128
+    sizes = 2.0 ** torch.randint(-70, 90, (1, rows, heads), device=DEVICE)
+    sizes[0, 0, :2] = torch.tensor([0, 2.0**-20])
+    q, k_cache = torch.zeros(1, rows, heads, dim, device=DEVICE), torch.zeros(1, 1, 1, dim, device=DEVICE)
+    q[..., 0], q[..., -1], k_cache[..., -1] = -sizes * 2.0**30, sizes * mantissa, 1
+    k_cache = k_cache.to(E4M3)
+    _, lse = flash3.flash_attn_with_kvcache(q.bfloat16(), k_cache, k_cache, softmax_scale=1, return_lse=True)
+    torch.testing.assert_close(lse, sizes.mT * mantissa, rtol=1e-6, atol=1e-6)
+
+
 @pytest.mark.parametrize("page", [4, 16, 128, 256])
 def test_either_nan_byte_in_a_page_tail_changes_no_bit(page):
     call = scaled(decodes(13, 130), torch.bfloat16, page=page)

@@ -1,5 +1,6 @@
 """Launches the kernels of the backward pass."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -7,17 +8,19 @@ import torch
 from torch import Tensor
 
 from flash3.hopper import cache, compiler, plan, tiling
+from flash3.hopper.chain import chain
+from flash3.hopper.compiler import Kernel
 from flash3.hopper.dbias import BiasGradient, fixed_point_unit
 from flash3.hopper.operands import addresses, blank, launching, layout, row_layout, trimmed, walkable
 from flash3.hopper.terms import TermsPass
 from flash3.kernels.backward.bookends import Bookend
+from flash3.kernels.backward.chores import PartSum, Pending, Summands
+from flash3.kernels.backward.handover import LINKS
 from flash3.kernels.backward.kernel import Backward
 from flash3.kernels.backward.layout import Geometry
 from flash3.kernels.backward.workspace import GROUP
-from flash3.kernels.config import CELL, Sweep, Variant
+from flash3.kernels.config import MARGINS, Sweep, Variant
 from flash3.problem import Gradients, Lengths, Problem, Terms
-
-BOOKEND_WARPS = 24  # an SM
 
 
 def kernels_of(variant: Variant, sweeps: tuple[Sweep, ...]) -> list[Backward | Bookend]:
@@ -28,31 +31,27 @@ def kernels_of(variant: Variant, sweeps: tuple[Sweep, ...]) -> list[Backward | B
     return kernels
 
 
-def every_kernel(variant: Variant, deterministic: bool) -> list[Backward | Bookend]:
+def every_kernel(variant: Variant, deterministic: bool) -> list[Kernel]:
     """That some shape would take."""
+    choices = tiling.backward_choices(variant, deterministic)
     return [
-        x for sweeps in tiling.backward_choices(variant, deterministic) for x in kernels_of(variant, sweeps)
+        Pending(),
+        *(x for sweeps in choices for x in kernels_of(variant, sweeps)),
+        PartSum(variant.dtype),
     ]
 
 
 class BackwardPass:
     def __init__(self, problem: Problem, variant: Variant, sweeps: tuple[Sweep, ...], sms: int) -> None:
-        self.problem = problem
-        key_cut = plan.cut_keys(problem, sweeps[-1].warpgroups, sms)
-
-        def cut(kernel: Backward | Bookend) -> plan.Cut:
-            if isinstance(kernel, Bookend):
-                return plan.cut_rows(problem, BOOKEND_WARPS * sms)
-            return (
-                key_cut if kernel.sweep.owns_keys else plan.cut_queries(problem, kernel.sweep.warpgroups, sms)
-            )
-
-        kernels = kernels_of(variant, sweeps)
-        cuts = [cut(x).turned(index % 2 == 0) for index, x in enumerate(kernels)]
+        self.problem, self.sms = problem, sms
+        self.pending, self.part_sum = cache.launcher(Pending()), cache.launcher(PartSum(variant.dtype))
+        launches, self.parts = chain(problem, variant, sweeps, sms)
         self.launches = [
-            (cache.launcher(x), compiler.constant(y)) for x, y in zip(kernels, cuts, strict=True)
+            (cache.launcher(kernel), *map(compiler.constant, launch))
+            for kernel, launch in zip(kernels_of(variant, sweeps), launches, strict=True)
         ]
-        self.parts = key_cut.packing[2]
+        counters = LINKS + sweeps[0].shares_dq * (problem.batch + MARGINS) * problem.heads_kv
+        self.deltas, self.counters = (n + -n % 4 for n in (math.prod(problem.lse_shape), counters))
         self.slots = plan.slots(problem.batch, problem.rows_q, problem.packed_q, GROUP)
         self.workspace_size = sweeps[0].shares_dq * problem.heads * self.slots[0] * GROUP * variant.dim
         self.features = variant.features
@@ -72,33 +71,37 @@ class BackwardPass:
         terms: Terms | None,
     ) -> Gradients:
         inputs = [walkable(x) for x in (q, k, v, out, dout)]
-        dq = blank(q, q.shape)
-        dk, dv = (blank(x, (*x.shape[:-2], x.shape[-2] * self.parts, x.shape[-1])) for x in (k, v))
+        dq, dk, dv = (blank(x, x.shape) for x in (q, k, v))
+        parts = self._parts_of(dk), self._parts_of(dv)
         lse, dlse = lse.contiguous(), dlse if dlse is None else dlse.contiguous()
-        # With these features, a tile of keys may walk rows that the sweep for dq has skipped.
-        like = torch.zeros_like if self.features.alignment(CELL) > 1 else torch.empty_like
-        delta, residue = like(lse), torch.zeros_like(lse) if self.features.bias else None
+        delta = lse.new_empty(self.deltas + self.counters).as_strided(lse.shape, lse.stride())
+        residue = torch.zeros_like(lse) if self.features.bias else None
         workspace = lse.new_empty(self.workspace_size)
         dbias = self._bias_gradient(terms, lengths, dout, v, out, dlse)
         buffers = (dbias.buffer, dbias.unit) if dbias else ()
         arguments, _held = self.terms(terms, *buffers) if self.terms else (None, None)
-        tensors = (*inputs, dq, dk, dv)
-        pointers = (*addresses((*tensors, lse, dlse, delta, residue, workspace)), *addresses(lengths))
+        tensors = (*inputs, dq, *parts)
+        counters = delta.data_ptr() + 4 * self.deltas
+        at = compiler.constant(
+            (*addresses((*tensors, lse, dlse, delta, residue, workspace, *lengths)), counters)
+        )
+
+        def launch(geometry: Any, _: int, stream: int) -> None:
+            self.pending(
+                delta.data_ptr(), 4 * self.deltas, 4 * (self.deltas + self.counters), self.sms, stream
+            )
+            for launcher, cut, place in self.launches:
+                launcher(geometry, cut, place, at, arguments, stream)
+            if self.parts > 1:
+                summands = map(_summands, parts, (dk, dv))
+                self.part_sum(*summands, dk.shape[:-1].numel(), self.parts, stream)
 
         strides = tuple(x.stride() for x in inputs)
         with cache.geometry(self.geometries, strides, lambda: self._geometry(tensors)) as geometry:
-            launching(self.problem.device, self._launch, geometry, pointers, arguments)
-        dk, dv = self._summed(dk), self._summed(dv)
+            launching(self.problem.device, launch, geometry)
         return Gradients(
             trimmed(dq, q), trimmed(dk, k), trimmed(dv, v), dbias.result(dq) if dbias else None, delta
         )
-
-    def _launch(
-        self, geometry: Any, pointers: tuple[int, ...], terms: Any, counter: int, stream: int
-    ) -> None:
-        at = compiler.constant((*pointers, counter))
-        for launcher, cut in self.launches:
-            launcher(geometry, cut, at, terms, stream)
 
     def _bias_gradient(
         self, terms: Terms | None, lengths: Lengths, dout: Tensor, v: Tensor, out: Tensor, dlse: Tensor | None
@@ -113,7 +116,9 @@ class BackwardPass:
         others = row_layout(self.problem), self.slots, self.problem.scale
         return Geometry._make((*map(layout, tensors), *others))
 
-    def _summed(self, gradient: Tensor) -> Tensor:
-        if self.parts == 1:
-            return gradient
-        return torch.unflatten(gradient, -2, (-1, self.parts)).sum(-2, dtype=gradient.dtype)
+    def _parts_of(self, x: Tensor) -> Tensor:
+        return x if self.parts == 1 else x.new_empty((*x.shape[:-2], x.shape[-2] * self.parts, x.shape[-1]))
+
+
+def _summands(parts: Tensor, whole: Tensor) -> Summands:
+    return Summands(parts.data_ptr(), whole.data_ptr(), whole.shape[-1])

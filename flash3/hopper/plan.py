@@ -27,6 +27,8 @@ TAIL_WAVES = 2  # of tiles that go out longest first, where tiles differ in leng
 CONVOYS = 8  # of a unit's tiles of keys in the tail. Alone, each would find none of its queries in L2
 SLACK = 0.2  # by which a tile of keys may outlast an SM's share of the work, and not be split
 MIN_PART_ROWS = 512  # a tile of keys is not split into parts that walk fewer query rows than this
+FULL_WAVES = 4  # of tiles of keys, from which no split pays for its memory
+TILE_ROWS = 400  # starting and ending such a tile takes as long as walking this many query rows
 
 
 class Order(NamedTuple):
@@ -143,23 +145,19 @@ def pieces(problem: CacheProblem, block_keys: int) -> tuple[int, int]:
 
 
 def cut_keys(problem: Problem, warpgroups: int, sms: int) -> Cut:
-    """Splits each tile into parts if that is the only way to fill the card."""
     tile_rows = ROWS * warpgroups
     tiles = problem.heads_kv * _tiles(problem.batch, problem.rows_k, problem.packed_k, tile_rows)
-    walked = mean_rows_q(problem) * (problem.heads // problem.heads_kv)
-    # Under a causal mask the longest tile is twice the mean.
-    wanted = math.ceil(2 * sms / tiles - SLACK) if _is_triangular(problem) else sms // tiles
-    parts = max(min(wanted, walked // MIN_PART_ROWS), 1)
+    parts = _parts(problem, tiles, sms)
     convoy = ceil_div(mean_rows_k(problem), tile_rows * CONVOYS) or 1
     order = Order(problem.heads_kv * parts, tile_rows, convoy, _tail(problem, sms), _across(problem))
     left, right = _window(problem)
     return Cut(problem.batch, (1, ROWS, parts), (right, left), order, min(sms, tiles * parts))
 
 
-def cut_rows(problem: Problem, warps: int) -> Cut:
-    """For a pass over q's rows with no keys in it."""
-    tiles = problem.heads * _tiles(problem.batch, problem.rows_q, problem.packed_q, 32)
-    return Cut(problem.batch, (1, ROWS, 1), (0, 0), Order(problem.heads, 32), min(warps, tiles))
+def cut_rows(problem: Problem, rows: int, warps: int) -> Cut:
+    """For a pass over q's rows with no keys in it, in which a warp takes so many at a time."""
+    tiles = problem.heads * _tiles(problem.batch, problem.rows_q, problem.packed_q, rows)
+    return Cut(problem.batch, (1, ROWS, 1), (0, 0), Order(problem.heads, rows), min(warps, tiles))
 
 
 def slots(batch: int, rows: int, packed: bool, size: int) -> tuple[int, int]:
@@ -192,6 +190,15 @@ def _divisors(group: int) -> Iterator[int]:
     return (heads for heads in range(min(group, ROWS), 0, -1) if group % heads == 0)
 
 
+def _parts(problem: Problem, tiles: int, sms: int) -> int:
+    """Into how many each tile of keys is split, where whole ones would leave SMs idle."""
+    rows = mean_rows_q(problem) * (problem.heads // problem.heads_kv)
+    most = max(min(rows // MIN_PART_ROWS, ceil_div(FULL_WAVES * sms, tiles)), 1)
+    if is_triangular(problem):  # the longest tile is twice the mean
+        return max(min(math.ceil(2 * sms / tiles - SLACK), most), 1)
+    return min(range(1, most + 1), key=lambda x: ceil_div(tiles * x, sms) * (rows / x + TILE_ROWS))
+
+
 def _mean_rows(batch: int, rows: int, packed: bool) -> int:
     return ceil_div(rows, max(batch, 1)) if packed else rows
 
@@ -214,9 +221,9 @@ def _across(problem: Problem) -> int:
     return int(problem.masks_by_head and not _is_sparse(problem))
 
 
-def _is_triangular(problem: Problem) -> bool:
+def is_triangular(problem: Problem) -> bool:
     return problem.window[0] is None and problem.window[1] is not None
 
 
 def _tail(problem: Problem, sms: int) -> int:
-    return int(TAIL_WAVES * sms) if _is_triangular(problem) else 1
+    return int(TAIL_WAVES * sms) if is_triangular(problem) else 1

@@ -7,7 +7,9 @@ from flash3.hopper.plan import ceil_div, mean_keys_seen
 from flash3.kernels.config import PANEL, SHARED_BYTES, Sweep, Tiling, Variant
 from flash3.problem import Problem
 
-FUSED_FROM = 2048  # keys that a query must see for the fused sweep to pay for its passes over memory
+# Keys that a query must see for the fused sweep to pay for its passes over memory. Under a mask it takes
+# twice as many, as that sweep has no narrow steps.
+FUSED_FROM = 1024
 USUAL_DENSITY = 0.25  # of a block mask, which the host does not read
 
 
@@ -33,7 +35,7 @@ TABLE = (
         sliding=Tiling(3, 96, 32, stages=4, q_in_registers=True, stage_output=True, pingpong=False),
         split=(
             Sweep("q", 3, 64, stages=5, owned_stages=2, stage_output=True, pingpong=False),
-            Sweep("kv", 2, 128, 64, stages=3, owned_stages=2, stage_output=True, pingpong=False),
+            Sweep("kv", 2, 128, 80, stages=3, owned_stages=2, stage_output=True, pingpong=False),
         ),
         fused=Sweep("qkv", 2, 96, stages=4, owned_in_registers=True, greedy=True),
     ),
@@ -59,11 +61,11 @@ TABLE = (
     Row(
         192, 128,
         forward=Tiling(2, 128, 64),
-        split=(Sweep("q", 2, 80, 48), Sweep("kv", 2, 48, stages=4, greedy=True)),
+        split=(Sweep("q", 2, 80, 48), Sweep("kv", 2, 48, stages=4, greedy=True, preload=True)),
     ),
     Row(
         256, 256,
-        forward=Tiling(2, 64, 0, stage_output=True),
+        forward=Tiling(2, 64, 0, stage_output=True, streaming=True),
         cached=Tiling(2, 80, 48),
         split=(
             Sweep("q", 2, 48),
@@ -138,7 +140,7 @@ DECODE = {
 }
 E4M3_DECODE = {
     (64, 64): Tiling(1, 128, 0, q_in_registers=True, prefetch=True, e4m3_stages=4),
-    (128, 128): Tiling(1, 128, 64, q_in_registers=True, prefetch=True),
+    (128, 128): Tiling(1, 128, 0, q_in_registers=True, prefetch=True),
     (256, 256): Tiling(1, 64, 0, prefetch=True),
 }
 LATENT = Tiling(2, 64, 0, pingpong=False, overlap=False, prefetch=True)
@@ -165,7 +167,9 @@ def serving_tiling(variant: Variant, decodes: bool) -> Tiling:
         return _look_up(DECODE, variant)
     in_panels = replace(variant, dim=ceil_div(variant.dim, PANEL) * PANEL)  # as shared memory holds it
     row = _row(in_panels)
-    base = replace(row.cached or row.forward, q_stages=1, stage_output=False, tensor_sums=False)
+    base = replace(
+        row.cached or row.forward, q_stages=1, stage_output=False, tensor_sums=False, streaming=False
+    )
     deeper = (replace(base, stages=stages) for stages in range(8, 1, -1))
     return next(x for x in deeper if x.shared_bytes(variant) <= SHARED_BYTES)
 
@@ -180,7 +184,8 @@ def backward_choices(variant: Variant, deterministic: bool) -> list[tuple[Sweep,
 def backward_sweeps(variant: Variant, problem: Problem) -> tuple[Sweep, ...]:
     choices = backward_choices(variant, problem.deterministic)
     seen = mean_keys_seen(problem) * (USUAL_DENSITY if problem.block_size else 1)
-    return choices[-1] if seen >= FUSED_FROM else choices[0]
+    masked = problem.window != (None, None) or problem.block_size > 0
+    return choices[-1] if seen >= FUSED_FROM * (1 + masked) else choices[0]
 
 
 def _look_up(table: dict[tuple[int, int], Tiling], variant: Variant) -> Tiling:

@@ -1,29 +1,59 @@
 """The two passes over memory that go around a sweep with a shared dQ.
 
-The first computes delta and zeroes the workspace; the second turns the workspace into dQ. Each CTA is one
-warp, which takes 16 rows at a time.
+The first computes delta and zeroes the workspace; the second turns the workspace into dQ. A warp takes 16
+rows at a time. The first's CTAs are large, so that the few which stay leave the other SMs empty.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 
+from flash3.kernels.backward import handover
+from flash3.kernels.backward.handover import Place
 from flash3.kernels.backward.layout import Addresses, Call, Geometry
 from flash3.kernels.backward.statistics import RowStatistics
 from flash3.kernels.backward.workspace import GROUP, SLAB, Workspace
-from flash3.kernels.config import Variant
-from flash3.kernels.hopper.dsl import jit, load_global, select, start_after_previous_kernel, store_global
+from flash3.kernels.config import FUSED_ROWS, OPENING_WARPS, WARP_ROWS, Variant
+from flash3.kernels.hopper.dsl import (
+    ceil_div,
+    divide,
+    jit,
+    load_global,
+    registers,
+    select,
+    store_global,
+    warp,
+)
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, own_row, transpose_matrix
 from flash3.kernels.hopper.tma import Box
 from flash3.kernels.output import Direct
-from flash3.kernels.schedule import Assignment, Schedule
+from flash3.kernels.schedule import NO_TICKET, WARP, Assignment, Schedule, Tally
 from flash3.kernels.sequence import OwnRows, Sequences, Span
 from flash3.kernels.terms import Terms
 from flash3.kernels.work import Partition
 
-WARP_ROWS = 16
+
+@dataclass(frozen=True)
+class Striding(Schedule):
+    """All CTAs take the first rounds of tickets, and a few of them the rest. Those are spread over the grid,
+    as neighbours would be on neighbouring SMs, which share their way to L2."""
+
+    position: Place = field(kw_only=True)
+    claims: cute.Tensor = field(default_factory=lambda: registers(1, Int32, 0))
+
+    def draw(self) -> Int32:
+        (_, _, rounds, stayers), done = self.position, self.claims[0]
+        cta, ctas = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+        rank, offset = divide(cta, divide(ctas, stayers)[0])
+        turn = select(done < rounds, done * ctas + cta, rounds * ctas + (done - rounds) * stayers + rank)
+        self.claims[0] += 1
+        takes = (done < rounds) | ((offset == 0) & (rank < stayers))
+        return select(takes, turn * OPENING_WARPS + warp(), NO_TICKET)
+
+    def reset(self, ticket: Int32, end: Int32) -> None:
+        """The counter is never used."""
 
 
 @dataclass(frozen=True)
@@ -33,34 +63,64 @@ class Bookend:
 
     @jit
     def launch(
-        self, geometry: Geometry, partition: Partition, at: Addresses, terms: Terms | None, stream: CUstream
+        self,
+        geometry: Geometry,
+        partition: Partition,
+        place: Place,
+        at: Addresses,
+        terms: Terms | None,
+        stream: CUstream,
     ) -> None:
         """Takes the arguments of a sweep."""
-        kernel = self.flash3_bookend(Call(geometry, partition, at))
-        kernel.launch(grid=[partition.ctas], block=[32], stream=stream, use_pdl=True)
+        kernel = self.flash3_bookend(Call(geometry, partition, at, place))
+        threads = WARP * (1 if self.closes else OPENING_WARPS)
+        kernel.launch(grid=[partition.ctas], block=[threads], stream=stream, use_pdl=True)
 
     @cute.kernel
     def flash3_bookend(self, call: Call) -> None:
-        start_after_previous_kernel()
-        order = call.partition.order
-        schedule = Schedule.create(order, call.queries, call.at.counter)
+        handover.start(call.place)
+        order, schedule = call.partition.order, self._schedule(call)
         item = schedule.claim()
         while item.valid:
             span = Sequences.span(call.queries, item.sequence)
             first = item.tile * order.tile_rows
+            if cutlass.const_expr(self.closes):
+                self._wait(call, item, span, first)
             for position in cutlass.range(
                 first, cutlass.min(first + order.tile_rows, span.rows), WARP_ROWS, unroll=1
             ):
                 (self._convert if self.closes else self._prepare)(call, item, span, position)
             item = schedule.claim()
+        handover.finish()
+
+    def _schedule(self, call: Call) -> Schedule:
+        fields = call.partition.order, call.queries, call.counter, Tally.create(1), False
+        return Schedule(*fields) if self.closes else Striding(*fields, position=call.place)
 
     def _prepare(self, call: Call, item: Assignment, span: Span, position: Int32) -> None:
         rows, dim_v = OwnRows.unpacked(), self.variant.dim_v
-        box = Box(item.sequence, span.start + position, item.unit, span.start + span.used)
-        dout = [rows.read(call.at.dout, call.geometry.dout, box, half, dim_v) for half in HALVES]
-        RowStatistics.create(call, rows, self.variant.dtype, dim_v).compute(box, lambda: dout)
+        top = position - WARP_ROWS * (warp() & 3)  # of the 64 rows among which this warp's would be these
+        box = Box(item.sequence, span.start + top, item.unit, span.start + span.used)
         for address, inside in self._pieces(call, item, span, position):
             store_global(address, [Int32(0)] * 4, inside)
+
+        def read_dout() -> list[list[Int32]]:
+            dout = [rows.read(call.at.dout, call.geometry.dout, box, half, dim_v) for half in HALVES]
+            handover.release()  # the zeros go before the delta
+            return dout
+
+        RowStatistics.create(call, rows, self.variant.dtype, dim_v).compute(box, read_dout)
+
+    def _wait(self, call: Call, item: Assignment, span: Span, first: Int32) -> None:
+        """For all tiles of keys that the item's rows may see, and for their zeros in case there is none."""
+        geometry, position = call.geometry, first + cute.arch.lane_idx()  # an item has 32 rows at most
+        row, used = Box(item.sequence, span.start + position, item.unit, Int32(0)), position < span.used
+        delta = call.deltas.read(row, used)
+        group, parts = (divide(x.heads, geometry.k.heads)[0] for x in (geometry.q, geometry.dk))
+        tiles = ceil_div(call.keys.span(item.sequence).rows, FUSED_ROWS) * parts
+        handover.wait_for_count(call.finished(item.sequence, divide(item.unit, group)[0]), tiles, used)
+        handover.settled(call.deltas.locate(row), delta)
+        handover.acquire()
 
     def _convert(self, call: Call, item: Assignment, span: Span, position: Int32) -> None:
         pieces = self._pieces(call, item, span, position)

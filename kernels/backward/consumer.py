@@ -78,6 +78,10 @@ class Consumer:
             self._clear()
             if work.end > work.begin:
                 self._walk(work, share)
+            elif cutlass.const_expr(not self.sweep.owns_keys):
+                self.statistics.skip(work.source(share, work.head))
+            if cutlass.const_expr(self.dq is not None):
+                self.dq.end_tile()
             if share.has_rows:
                 self._write(work, share)
             work = self.queue.take()
@@ -115,7 +119,7 @@ class Consumer:
             products.insert(0, (self.d_value, Packed.of(kept, dtype), value))
         self._leave_owned(step.last)
         if self.dq:
-            self.dq.post(products[-1][1].words(width), step.share.rank)
+            self.dq.post(products[-1][1].words(width))
 
         self.turns.take(step.in_turns)
         if self.dq:
@@ -181,7 +185,7 @@ class Consumer:
 
     @jit
     def _find_residues(self, work: Work, share: Share) -> None:
-        if self.verdicts.take().coarse != 0:
+        if self.verdicts.take().holds != 0:
             weights = registers(2, Float32, 0)
             self.walk.run(work, share.rank, partial(self._weigh, work, share, weights))
             self.statistics.correct(work.source(share, work.head), weights)
@@ -260,4 +264,4 @@ class Consumer:
 
     def _owned_tiles(self, share: Share) -> list[Tile]:
         tiles = [self.owned.score, *([self.owned.value] if self.sweep.needs_ds else [])]
-        return [tile.from_row(share.rank * ROWS) for tile in tiles]
+        return [tile.from_row(self.index * ROWS) for tile in tiles]

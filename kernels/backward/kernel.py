@@ -1,20 +1,23 @@
 """A backward sweep's launch, and the split of its warps into roles."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import GridConstant, Int32, Int64, cute
 from cutlass.experimental.cuda.tensor_map import TensorMap
 
+from flash3.kernels.backward import handover
 from flash3.kernels.backward.consumer import Consumer, Gradient
+from flash3.kernels.backward.handover import Place
 from flash3.kernels.backward.layout import Addresses, Buffers, Call, Geometry
 from flash3.kernels.backward.producer import Producer
 from flash3.kernels.backward.statistics import ColumnStatistics, RowStatistics, Statistics
 from flash3.kernels.backward.walk import Walk
 from flash3.kernels.backward.workspace import SharedDq, Workspace
 from flash3.kernels.config import Sweep, Variant, register_split
-from flash3.kernels.hopper.dsl import jit, launch_persistent, registers, start_after_previous_kernel, warp
+from flash3.kernels.hopper.dsl import jit, launch_persistent, registers, warp
 from flash3.kernels.hopper.fragment import Accumulator, Packed
 from flash3.kernels.hopper.ring import Turns
 from flash3.kernels.hopper.tma import Layout, Tma, describe
@@ -23,7 +26,9 @@ from flash3.kernels.schedule import Schedule
 from flash3.kernels.score import Scoring
 from flash3.kernels.sequence import OwnRows, Sequences
 from flash3.kernels.terms import Terms
-from flash3.kernels.work import Dispatcher, Partition
+from flash3.kernels.work import Dispatcher, Partition, follow
+
+LEADER, TILE_LOADER, FETCHER = range(3)  # the producer's warps; the last reports on a shared dQ
 
 Operand = tuple[Int64, Layout]
 
@@ -35,9 +40,15 @@ class Backward:
 
     @jit
     def launch(
-        self, geometry: Geometry, partition: Partition, at: Addresses, terms: Terms | None, stream: CUstream
+        self,
+        geometry: Geometry,
+        partition: Partition,
+        place: Place,
+        at: Addresses,
+        terms: Terms | None,
+        stream: CUstream,
     ) -> None:
-        call = Call(geometry, partition, at)
+        call = Call(geometry, partition, at, place)
         packing = partition.packing
         tiles = [describe(*operand, packing.positions, packing.heads) for operand in self._tiled(call)]
         blocks = [describe(*operand, self.sweep.block) for operand in self._walked(call)]
@@ -72,7 +83,7 @@ class Backward:
             for x, (_, layout) in zip(walked_maps, self._walked(call), strict=True)
         ]
         buffers = Buffers.allocate(self.variant, sweep)
-        start_after_previous_kernel()
+        handover.start(call.place)
 
         walk = Walk.create(call, terms, self.variant.features, sweep)
         producer = Producer(walk, buffers, (tiles[0], tiles[1]), (blocks[0], blocks[1]), tiles[3], sweep)
@@ -80,14 +91,17 @@ class Backward:
         role = warp()
         if role < 4:
             cute.arch.setmaxregister_decrease(producer_registers)
-            if role == 0:
-                schedule = Schedule.create(call.partition.order, owned, call.at.counter, sweep.owns_keys)
+            if role == LEADER:
+                schedule = Schedule.create(call.partition.order, owned, call.counter, sweep.owns_keys)
                 producer.lead(Dispatcher.create(call.partition, schedule, walked, sweep.warpgroups))
-            elif role == 1:
-                producer.load_tiles()
-            elif role == 2:
+                handover.finish()
+            elif role == TILE_LOADER:
+                follow(buffers.queue, [producer.tile_loader()])
+            elif role == FETCHER:
                 if cutlass.const_expr(sweep.owns_keys):
-                    producer.fetch_statistics(self._statistics(call, buffers, OwnRows.unpacked()))
+                    follow(buffers.queue, [partial(producer.fetch_statistics, self._columns(call, buffers))])
+            elif cutlass.const_expr(sweep.shares_dq):
+                follow(buffers.queue, [producer.report])
         else:
             cute.arch.setmaxregister_increase(consumer_registers)
             self._consumer((role >> 2) - 1, walk, terms, buffers, tiles[2:]).run()
@@ -102,11 +116,14 @@ class Backward:
     def _walked(self, call: Call) -> list[Operand]:
         return _operands(call, ("q", "dout") if self.sweep.owns_keys else ("k", "v"))
 
+    def _columns(self, call: Call, buffers: Buffers) -> ColumnStatistics:
+        return ColumnStatistics(
+            call, buffers.walked.ring, buffers.statistics, self.sweep, self.variant.features.bias
+        )
+
     def _statistics(self, call: Call, buffers: Buffers, rows: OwnRows) -> Statistics:
         if self.sweep.owns_keys:
-            return ColumnStatistics(
-                call, buffers.walked.ring, buffers.statistics, self.sweep.block, self.variant.features.bias
-            )
+            return self._columns(call, buffers)
         return RowStatistics.create(call, rows, self.variant.dtype, self.variant.dim_v)
 
     def _consumer(
@@ -133,7 +150,7 @@ class Backward:
             rows=rows,
             queue=buffers.queue,
             verdicts=buffers.verdicts,
-            owned=buffers.owned,
+            owned=buffers.owned.copy(index if sweep.owned_rings > 1 else 0),
             walked=buffers.walked,
             turns=Turns(index, sweep.warpgroups if sweep.pingpong else 1),
             statistics=self._statistics(call, buffers, rows),
@@ -152,7 +169,10 @@ class Backward:
         buffer, target, pieces = (registers(1, dtype, 0) for dtype in (Int32, Int64, Int32))
         workspace, rows = Workspace(call, self.variant.dim), self.sweep.dq_rows(self.variant)
         assert buffers.ds is not None
-        return SharedDq(workspace, index, buffers.ds, buffer, target, pieces, rows, self.variant.dtype)
+        assert buffers.added is not None
+        return SharedDq(
+            workspace, index, buffers.ds, buffers.added, buffer, target, pieces, rows, self.variant.dtype
+        )
 
 
 def _operands(call: Call, names: tuple[str, ...]) -> list[Operand]:

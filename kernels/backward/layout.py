@@ -8,17 +8,18 @@ and a `value` operand (dO or V), and in either direction
 The gradient of owned.score is dS walked.score. If keys are owned, that of V is P walked.value.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cutlass import Float32, Int32, Int64
 
+from flash3.kernels.backward.handover import LINKS, Place
 from flash3.kernels.config import DS_BUFFERS, ROWS, Sweep, Variant, statistics_bytes
 from flash3.kernels.hopper.arena import Arena
-from flash3.kernels.hopper.ring import Queue, Ring
+from flash3.kernels.hopper.ring import Queue, Ring, Verdict
 from flash3.kernels.hopper.tile import Tile
 from flash3.kernels.hopper.tma import Layout
-from flash3.kernels.sequence import RowLayout, Sequences, Slots
+from flash3.kernels.sequence import RowLayout, RowValues, Sequences, Slots
 from flash3.kernels.sparse import record_of
 from flash3.kernels.work import Partition
 
@@ -57,13 +58,27 @@ class Addresses(NamedTuple):
     cu_seqlens_k: Int64
     seqused_q: Int64
     seqused_k: Int64
-    counter: Int64
+    counters: Int64  # of the handover
 
 
 class Call(NamedTuple):
     geometry: Geometry
     partition: Partition
     at: Addresses
+    place: Place
+
+    @property
+    def counter(self) -> Int64:
+        return self.at.counters + Int64(4 * self.place.number)
+
+    @property
+    def deltas(self) -> RowValues:
+        return RowValues(self.at.delta, self.geometry.lse, fresh=True)
+
+    def finished(self, sequence: Int32, head_kv: Int32) -> Int64:
+        return self.at.counters + 4 * (
+            LINKS + Int64(sequence) * Int64(self.geometry.k.heads) + Int64(head_kv)
+        )
 
     @property
     def queries(self) -> Sequences:
@@ -82,6 +97,9 @@ class Side:
     first_score: Tile
     first_value: Tile | None
 
+    def copy(self, index: Int32 | int) -> "Side":
+        return replace(self, ring=self.ring.copy(index))
+
     @property
     def score(self) -> Tile:
         return self.first_score.nth(self.ring.stage)
@@ -92,21 +110,15 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Coarseness:
-    """Whether a tile of queries has an LSE that needs a residue."""
-
-    coarse: Int32
-
-
-@dataclass(frozen=True)
 class Buffers:
     queue: Queue
-    verdicts: Queue | None  # a Coarseness for each work item that has keys
+    verdicts: Queue | None  # for each work item that has keys, whether any of its LSEs needs a residue
     owned: Side
     walked: Side
     statistics: Int32 | None  # of the queries in each walked stage
     outputs: tuple[Tile | None, Tile | None]  # staging for the gradients of owned.score and owned.value
     ds: Tile | None
+    added: Ring | None  # says that the consumers have added all of a tile's dQ
 
     @staticmethod
     def allocate(variant: Variant, sweep: Sweep) -> "Buffers":
@@ -128,10 +140,17 @@ class Buffers:
         )
         ds = tiles(sweep.shares_dq, DS_BUFFERS, sweep.block, rows)
         statistics = arena.take(sweep.stages * statistics_bytes(sweep.block)) if sweep.owns_keys else None
+        followers = 1 + sweep.owns_keys + sweep.shares_dq
         return Buffers(
-            Queue.create(arena, record_of(variant.features), readers=4 * count + 1 + sweep.owns_keys),
-            Queue.create(arena, Coarseness, readers=4 * count) if sweep.finds_residues(variant) else None,
-            Side(Ring.create(arena, sweep.owned_stages, readers=4 * count), owned, owned_value),
+            Queue.create(arena, record_of(variant.features), readers=4 * count + followers),
+            Queue.create(arena, Verdict, readers=4 * count) if sweep.finds_residues(variant) else None,
+            Side(
+                Ring.create(
+                    arena, sweep.owned_stages, 4 * count // sweep.owned_rings, copies=sweep.owned_rings
+                ),
+                owned,
+                owned_value,
+            ),
             Side(
                 Ring.create(arena, sweep.stages, 4 * count, writers=1 + sweep.owns_keys),
                 walked_score,
@@ -140,4 +159,5 @@ class Buffers:
             statistics,
             outputs,
             ds,
+            Ring.create(arena, 1, readers=1, writers=4 * count) if sweep.shares_dq else None,
         )

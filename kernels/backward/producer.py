@@ -1,13 +1,15 @@
-"""The producer warpgroup: one warp claims work and loads the walked blocks, one loads the owned tile, and
-one fetches the statistics of walked queries."""
+"""The producer warpgroup: one warp claims work and loads the walked blocks, one loads the owned tile,
+one fetches the statistics of walked queries, and one reports a shared dQ's progress."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import cutlass
 from cutlass import Boolean, Constexpr, Int32
 
-from flash3.kernels.backward.layout import Buffers
+from flash3.kernels.backward.handover import count_one
+from flash3.kernels.backward.layout import Buffers, Side
 from flash3.kernels.backward.residue import inspect
 from flash3.kernels.backward.statistics import ColumnStatistics
 from flash3.kernels.backward.walk import Walk
@@ -38,20 +40,17 @@ class Producer:
             self.walk.run(work, Int32(0), partial(self._load_block, work))
             work = self._announce(dispatcher)
 
-    @jit
-    def load_tiles(self) -> None:
-        work = self.buffers.queue.take()
-        while work.sequence >= 0:
-            if work.end > work.begin:
-                self._load_tile(work)
-            work = self.buffers.queue.take()
+    def tile_loader(self) -> Callable[[Work], None]:
+        return partial(self._load_tile, [self.buffers.owned.copy(i) for i in range(self.sweep.owned_rings)])
 
-    @jit
-    def fetch_statistics(self, statistics: Constexpr[ColumnStatistics]) -> None:
-        work = self.buffers.queue.take()
-        while work.sequence >= 0:
-            self.walk.run(work, Int32(0), partial(self._fetch_block, statistics, work))
-            work = self.buffers.queue.take()
+    def fetch_statistics(self, statistics: ColumnStatistics, work: Work) -> None:
+        self.walk.run(work, Int32(0), partial(self._fetch_block, statistics, work))
+
+    def report(self, work: Work) -> None:
+        """Counts a tile as finished. That waits for its reductions to land, which no consumer should."""
+        self.buffers.added.wait()
+        self.buffers.added.release()
+        count_one(self.walk.call.finished(work.sequence, work.head_kv))
 
     def _announce(self, dispatcher: Dispatcher) -> Work:
         work = self.walk.trim(dispatcher.claim())
@@ -68,22 +67,28 @@ class Producer:
     def _fetch_block(self, statistics: ColumnStatistics, work: Work, stop: Stop, last: Boolean) -> None:
         statistics.fetch(work.block(stop.column, stop.head))
 
-    def _load_tile(self, work: Work) -> None:
-        side, partition = self.buffers.owned, self.walk.call.partition
-        shares = [work.share(rank, partition) for rank in range(self.sweep.warpgroups)]
+    @jit
+    def _load_tile(self, sides: Constexpr[list[Side]], work: Work) -> None:
+        if work.end > work.begin:
+            self._fill(sides, work)
+
+    def _fill(self, sides: list[Side], work: Work) -> None:
+        count = self.sweep.warpgroups
+        shares = [work.share(work.rank_of(group, count), self.walk.call.partition) for group in range(count)]
         if not self.sweep.owns_keys:  # the consumers will read O, for delta
             for share in shares:
-                self.out.prefetch(side.first_value.columns, work.source(share, work.head))
-        side.ring.acquire()
-        for share in shares:
-            self._load_share(work, share)
-        side.ring.publish()
+                self.out.prefetch(sides[0].first_value.columns, work.source(share, work.head))
+        for first, side in enumerate(sides):
+            side.ring.acquire()
+            for group in range(first, count, len(sides)):
+                self._load_share(side, group, work, shares[group])
+            side.ring.publish()
 
     @jit
-    def _load_share(self, work: Work, share: Share) -> None:
+    def _load_share(self, side: Constexpr[Side], group: Constexpr[int], work: Work, share: Share) -> None:
         """A shared dQ multiplies by all of K, so there even absent rows are loaded, as zeros."""
-        side, box = self.buffers.owned, work.source(share, self.walk.owned_head(work))
+        box = work.source(share, self.walk.owned_head(work))
         if (share.used > 0) | self.sweep.shares_dq:
-            self.owned[0].fill(side.score.from_row(share.rank * ROWS), box, side.ring)
+            self.owned[0].fill(side.score.from_row(group * ROWS), box, side.ring)
             if cutlass.const_expr(self.sweep.needs_ds):
-                self.owned[1].fill(side.value.from_row(share.rank * ROWS), box, side.ring)
+                self.owned[1].fill(side.value.from_row(group * ROWS), box, side.ring)

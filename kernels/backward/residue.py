@@ -10,10 +10,11 @@ import operator
 
 from cutlass import Boolean, Float32, Int32, cute
 
-from flash3.kernels.backward.layout import Buffers, Call, Coarseness
+from flash3.kernels.backward.layout import Buffers, Call
 from flash3.kernels.config import ROWS
 from flash3.kernels.hopper.dsl import divide, select
 from flash3.kernels.hopper.fragment import across_quad, fold
+from flash3.kernels.hopper.ring import Verdict
 from flash3.kernels.hopper.tma import Box
 from flash3.kernels.schedule import WARP
 from flash3.kernels.sequence import RowValues
@@ -44,5 +45,5 @@ def inspect(call: Call, work: Work, buffers: Buffers, warpgroups: int) -> Boolea
         row = Box(work.sequence, work.start + work.position + position, work.head + head, Int32(0))
         found.append(is_huge(lses.read(row, inside)))
     coarse = cute.arch.vote_any_sync(fold(found, operator.or_))
-    buffers.verdicts.put(Coarseness(Int32(coarse)))
+    buffers.verdicts.put(Verdict(Int32(coarse)))
     return coarse

@@ -14,9 +14,10 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, cute
 
+from flash3.kernels.backward.handover import acquire, settled
 from flash3.kernels.backward.layout import Call
 from flash3.kernels.backward.residue import is_huge, residue_of
-from flash3.kernels.config import statistics_bytes
+from flash3.kernels.config import Sweep, statistics_bytes
 from flash3.kernels.hopper.dsl import ptx, registers, select
 from flash3.kernels.hopper.fragment import HALVES, across_quad, fold, own_column, unpack
 from flash3.kernels.hopper.ring import Ring
@@ -69,7 +70,7 @@ class RowStatistics:
     def compute(self, box: Box, read_dout: Callable[[], list[list[Int32]]]) -> None:
         """`read_dout` gives this thread's two rows, as OwnRows.read would."""
         geometry, at = self.call.geometry, self.call.at
-        lse, dlse, deltas = (RowValues(address, geometry.lse) for address in (at.lse, at.dlse, at.delta))
+        lse, dlse = RowValues(at.lse, geometry.lse), RowValues(at.dlse, geometry.lse)
         rows = [(self.rows.at(box, half), self.rows.inside(box, half)) for half in HALVES]
         # All loads go first, so that they share one trip to memory.
         loaded = [(lse.read(*row), dlse.read(*row)) for row in rows]
@@ -79,11 +80,16 @@ class RowStatistics:
         for half, (row, inside) in enumerate(rows):
             products = map(operator.mul, unpack(out[half], self.dtype), unpack(dout[half], self.dtype))
             delta = across_quad(sum(products, Float32(0.0)), operator.add) - loaded[half][1]
-            deltas.write(row, delta, inside)
+            self.call.deltas.write(row, delta, inside)
             queries.append(Query(loaded[half][0], delta, Float32(0.0), inside))
         fields, self.huge[0] = _fields(queries)
         for half, field in product(HALVES, FIELDS):
             self.fields[2 * field + half] = fields[half][field]
+
+    def skip(self, box: Box) -> None:
+        """These rows see no key, but a tile of keys may walk them all the same, and wait for their delta."""
+        for half in HALVES:
+            self.call.deltas.write(self.rows.at(box, half), Float32(0.0), self.rows.inside(box, half))
 
     def correct(self, box: Box, weights: cute.Tensor) -> None:
         """Takes this thread's share of each row's recomputed weights. Residues in memory start as zeros."""
@@ -109,21 +115,23 @@ class ColumnStatistics:
     call: Call
     ring: Ring
     address: Int32
-    block: Constexpr[int]
+    sweep: Constexpr[Sweep]
     has_residues: Constexpr[bool]
 
     def fetch(self, box: Box) -> None:
         """A producer warp fills the next stage."""
-        lane, layout = cute.arch.lane_idx(), self.call.geometry.lse
-        lse, delta = RowValues(self.call.at.lse, layout), RowValues(self.call.at.delta, layout)
-        columns = [cutlass.min(lane + first, self.block - 1) for first in range(0, self.block, 32)]
-        rows = [(box._replace(row=box.row + column), box.row + column < box.end) for column in columns]
-        residue = (
-            RowValues(self.call.at.residue, layout).read if self.has_residues else lambda *_: Float32(0.0)
-        )
-        fields, huge = _fields(
-            [Query(lse.read(*row), delta.read(*row), residue(*row), row[1]) for row in rows]
-        )
+        lane, block = cute.arch.lane_idx(), self.sweep.block
+        columns = [cutlass.min(lane + first, block - 1) for first in range(0, block, 32)]
+        rows = [box._replace(row=box.row + column) for column in columns]
+        queries = [self._read(row) for row in rows]
+        if self.sweep.needs_ds:
+            deltas = (
+                settled(self.call.deltas.locate(row), x.delta) for row, x in zip(rows, queries, strict=True)
+            )
+            queries = [x._replace(delta=delta) for x, delta in zip(queries, deltas, strict=True)]
+        if self.sweep.shares_dq:  # a row's delta also says that its workspace has been zeroed
+            acquire()
+        fields, huge = _fields(queries)
         self.ring.acquire()
         for (column, values), field in product(zip(columns, fields, strict=True), FIELDS):
             ptx("st.shared.f32 [$0], $1;", self._locate(field, column), values[field])
@@ -140,9 +148,18 @@ class ColumnStatistics:
         code = "ld.shared.v2.f32 {$0, $1}, [$2];"
         return [x for i in range(0, width, 8) for x in 2 * ptx(code, address + 4 * i, returns=[Float32] * 2)]
 
+    def _read(self, row: Box) -> Query:
+        at, layout, inside, zero = self.call.at, self.call.geometry.lse, row.row < row.end, Float32(0.0)
+        return Query(
+            RowValues(at.lse, layout).read(row, inside),
+            self.call.deltas.read(row, inside) if self.sweep.needs_ds else zero,
+            RowValues(at.residue, layout).read(row, inside) if self.has_residues else zero,
+            inside,
+        )
+
     def _locate(self, field: int, column: Int32 | int) -> Int32:
-        stage = self.address + self.ring.stage * statistics_bytes(self.block)
-        return stage + 4 * (field * self.block + column)
+        stage = self.address + self.ring.stage * statistics_bytes(self.sweep.block)
+        return stage + 4 * (field * self.sweep.block + column)
 
 
 Statistics = RowStatistics | ColumnStatistics

@@ -13,6 +13,7 @@ from flash3.kernels.config import DS_BUFFERS, PANEL
 from flash3.kernels.hopper.dsl import ceil_div, clamp, jit, ptx, select, vector, warp
 from flash3.kernels.hopper.fragment import Accumulator
 from flash3.kernels.hopper.gemm import Gemm
+from flash3.kernels.hopper.ring import Ring
 from flash3.kernels.hopper.tile import Tile
 from flash3.kernels.work import Work
 
@@ -45,15 +46,16 @@ class SharedDq:
     workspace: Workspace
     index: Int32
     ds: Tile  # DS_BUFFERS tiles of (query, key)
+    added: Ring
     buffer: cute.Tensor  # which one this step writes
     target: cute.Tensor  # where the waiting product goes
     pieces: cute.Tensor  # and how much of it lies inside the tensor
     rows: Constexpr[int]
     dtype: Constexpr[str]
 
-    def post(self, words: list[Int32], rank: Int32) -> None:
+    def post(self, words: list[Int32]) -> None:
         """Offers this step's dS."""
-        self.ds.nth(self.buffer[0]).panel(rank).write_transposed(words)
+        self.ds.nth(self.buffer[0]).panel(self.index).write_transposed(words)
         cute.arch.fence_view_async_shared()
 
     def issue(self, k: Tile) -> Gemm:
@@ -79,6 +81,11 @@ class SharedDq:
         pieces = ceil_div(clamp(work.end - position, 0, self.rows), GROUP)
         self.pieces[0] = select(slab < self.workspace.dim // SLAB, pieces, 0)
         self.buffer[0] = select(self.buffer[0] == DS_BUFFERS - 1, 0, self.buffer[0] + 1)
+
+    def end_tile(self) -> None:
+        self.added.acquire()
+        cute.arch.sync_warp()
+        self.added.publish()
 
     def _reduce(self, dq: Accumulator, pieces: Int32 | int) -> None:
         values, address = dq.values(), self.target[0] + Int64(16 * cute.arch.lane_idx())

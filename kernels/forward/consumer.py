@@ -129,9 +129,7 @@ class Consumer:
         if cutlass.const_expr(self.sparse is not None):
             self.sparse.start(self.buffers.queue.recall())
         self.tracer.mark(Phase.WAIT_Q)
-        self.q.wait()
-        if cutlass.const_expr(self.q_held is not None):
-            self.q_held.assign(self.q.current.read())
+        self.take_queries(self.q.wait())
         self._open_narrowest(visit, self.tiling.widths)
 
     @jit
@@ -159,6 +157,10 @@ class Consumer:
             if warp() == 4:
                 self.tracer.mark(Phase.LOAD)
                 self.feeder.feed(self.buffers.queue.recall(), block)
+
+    def take_queries(self, tile: Tile) -> None:
+        if self.q_held:
+            self.q_held.assign(tile.read())
 
     def wait_for_k(self) -> None:
         self.tracer.mark(Phase.WAIT_K)

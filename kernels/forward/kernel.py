@@ -5,7 +5,7 @@ from functools import partial
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, GridConstant, Int32, Int64, cute
+from cutlass import Boolean, Float32, GridConstant, Int32, Int64, cute
 from cutlass.experimental.cuda.tensor_map import TensorMap
 
 from flash3.kernels.config import Tiling, Variant
@@ -13,13 +13,13 @@ from flash3.kernels.forward.consumer import Consumer
 from flash3.kernels.forward.feeder import Feeder
 from flash3.kernels.forward.layout import Buffers, Geometry
 from flash3.kernels.forward.pipelined import Pipelined
-from flash3.kernels.forward.producer import Producer, follow
+from flash3.kernels.forward.producer import Producer
 from flash3.kernels.forward.promoting import Promoting
 from flash3.kernels.forward.sources import Blocks, Marked, Rows, ScaledKeys, TransposedValues
 from flash3.kernels.hopper.arena import Arena
 from flash3.kernels.hopper.dsl import jit, launch_persistent, registers, start_after_previous_kernel, warp
 from flash3.kernels.hopper.fragment import Accumulator
-from flash3.kernels.hopper.tma import Tma, describe
+from flash3.kernels.hopper.tma import Tma, cache_policy, describe
 from flash3.kernels.output import Staged
 from flash3.kernels.quant.scales import ScaleAddresses, Scales
 from flash3.kernels.quant.softmax import BlockSoftmax
@@ -29,7 +29,9 @@ from flash3.kernels.sparse import Sparse, record_of
 from flash3.kernels.terms import Terms
 from flash3.kernels.trace import Tracer
 from flash3.kernels.trace_format import Phase
-from flash3.kernels.work import Dispatcher
+from flash3.kernels.work import Dispatcher, follow
+
+LEADER, V_LOADER, Q_LOADER = range(3)  # the producer's warps; the last serves a trace
 
 
 @dataclass(frozen=True)
@@ -97,8 +99,9 @@ class Forward:
         variant, tiling = self.variant, self.tiling
         partition = geometry.partition.chunked(terms, variant.features)
         geometry = geometry._replace(partition=partition)
-        q = Tma.bind(q_map, geometry.q, partition.packing.rows)
-        o = Tma.bind(out_map, geometry.out, partition.packing.rows)
+        once = cache_policy(Boolean(True)) if cutlass.const_expr(tiling.streaming) else None
+        q = Tma.bind(q_map, geometry.q, partition.packing.rows, once)
+        o = Tma.bind(out_map, geometry.out, partition.packing.rows, once)
         k, v = Tma.bind(k_map, geometry.k, tiling.block_keys), Tma.bind(v_map, geometry.v, self._v_rows)
         buffers = Buffers.allocate(
             Arena(tiling.shared_bytes(variant)), variant, tiling, record_of(variant.features)
@@ -116,12 +119,12 @@ class Forward:
         role = warp()
         if role < 4:
             cute.arch.setmaxregister_decrease(producer_registers)
-            if role == 0:
+            if role == LEADER:
                 schedule = self._schedule.create(partition.order, queries, counter)
                 producer.lead(Dispatcher.create(partition, schedule, keys, tiling.warpgroups), k_blocks)
-            elif role == 1:
+            elif role == V_LOADER:
                 follow(buffers.queue, [partial(producer.load_blocks, v_blocks)])
-            elif role == 2:
+            elif role == Q_LOADER:
                 follow(buffers.queue, [producer.query_loader(q)])
             elif cutlass.const_expr(tiling.traced):
                 follow(buffers.queue, [partial(producer.watch_blocks, tracer)])

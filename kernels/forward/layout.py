@@ -53,7 +53,7 @@ class Buffers:
         out = (
             Tile.allocate(arena, count, ROWS, tiling.staged_columns(variant)) if tiling.stage_output else None
         )
-        writers = 4 * tiling.wideners if variant.cache == "e4m3" else 1
+        writers = 4 if variant.cache == "e4m3" else 1
         lanes = WARP if variant.cache in ("plain", "latent") else 1
         readers = 4 * count + tiling.traced  # a trace has a warp that watches the loads
         return Buffers(

@@ -5,7 +5,6 @@ With a warp for each ring, a full ring never holds up the loads of another.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import cutlass
 from cutlass import Constexpr, Int32
@@ -14,21 +13,11 @@ from flash3.kernels.config import Tiling, Variant
 from flash3.kernels.forward.layout import Buffers
 from flash3.kernels.forward.sources import Blocks, Queries
 from flash3.kernels.hopper.dsl import jit
-from flash3.kernels.hopper.ring import Queue, TileRing
+from flash3.kernels.hopper.ring import TileRing
 from flash3.kernels.sparse import Sparse
 from flash3.kernels.trace import Tracer, watch
 from flash3.kernels.trace_format import Phase
 from flash3.kernels.work import Dispatcher, Partition, Share, Work
-
-
-@jit
-def follow(queue: Queue, tasks: Constexpr[list[Callable[[Any], None]]]) -> None:
-    """Does the tasks for each work item that the leading warp announces."""
-    work = queue.take()
-    while work.sequence >= 0:
-        for i in cutlass.range_constexpr(len(tasks)):
-            tasks[i](work)
-        work = queue.take()
 
 
 @dataclass(frozen=True)

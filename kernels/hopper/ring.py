@@ -194,6 +194,13 @@ class Queue:
         return self.record(*words[: len(fields(self.record))])
 
 
+@dataclass(frozen=True)
+class Verdict:
+    """A Queue's record of one yes or no."""
+
+    holds: Int32
+
+
 def _words(record: type) -> int:
     return -(-len(fields(record)) // 4) * 4
 

@@ -21,6 +21,9 @@ from flash3.kernels.hopper.ring import Ring, TileRing
 from flash3.kernels.hopper.tile import ROW_BYTES, Tile
 
 LOAD = "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+STORE = "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
+PREFETCH = "cp.async.bulk.prefetch.tensor.5d.L2.global"
+PLACE = f"[$0, {vector(1, 5)}]"  # the map, and the coordinates in it
 EXTENT = 1 << 30
 SLIDE_SHIFTS = (4, 34)  # log2 of the two further axes' strides; 30 bits each make up the 64
 
@@ -75,12 +78,15 @@ class Tma:
     descriptor: Int64
     layout: Layout
     box_rows: Int32  # rows of a tile that a copy fills
+    policy: Int64 | None = None  # of L2, for loads and stores
 
     @staticmethod
-    def bind(description: TensorMap, layout: Layout, box_rows: Int32 | int) -> "Tma":
+    def bind(
+        description: TensorMap, layout: Layout, box_rows: Int32 | int, policy: Int64 | None = None
+    ) -> "Tma":
         descriptor = Int64(description.get_ptr().toint())
         ptx("@$1 prefetch.tensormap [$0];", descriptor, cute.arch.thread_idx()[0] == 0)
-        return Tma(descriptor, layout, Int32(box_rows))
+        return Tma(descriptor, layout, Int32(box_rows), policy)
 
     def load(self, tiles: TileRing, box: Box) -> None:
         """Fills the ring's next stage, as soon as it is free."""
@@ -90,36 +96,25 @@ class Tma:
     def fill(self, tile: Tile, box: Box, ring: Ring) -> None:
         """Starts a copy into an acquired stage, which is full once it is published and all have landed."""
         ring.expect(self.box_rows * (ROW_BYTES * len(list(tile.panels()))))
-        for column, address in tile.panels():
-            self._issue(
-                f"{LOAD} [$6], [$0, {vector(1, 5)}], [$7]", self.locate(box), column, address, ring.full
-            )
+        self._copy_in(tile, self.locate(box), ring)
 
-    def fill_in_pieces(
-        self, tile: Tile, rows: int, places: Iterable[list[Int32]], ring: Ring, policy: Int64
-    ) -> None:
+    def fill_in_pieces(self, tile: Tile, rows: int, places: Iterable[list[Int32]], ring: Ring) -> None:
         """The same, for a tile of several boxes of so many rows, which have been located."""
         ring.expect(tile_bytes(tile.rows, tile.columns))
-        instruction = f"{LOAD}.L2::cache_hint [$6], [$0, {vector(1, 5)}], [$7], $8"
         for i, place in enumerate(places):
-            for column, address in tile.from_row(i * rows).panels():
-                self._issue(instruction, place, column, address, ring.full, policy)
+            self._copy_in(tile.from_row(i * rows), place, ring)
 
     def prefetch(self, columns: int, box: Box, by_lanes: Boolean | None = None) -> None:
         """Brings a tile as far as L2. With `by_lanes`, each lane for which it holds brings its own."""
-        instruction = f"cp.async.bulk.prefetch.tensor.5d.L2.global [$0, {vector(1, 5)}]"
         for column in range(0, columns, PANEL):
             if by_lanes is None:
-                self._issue(instruction, self.locate(box), column)
+                self._issue(PREFETCH, PLACE, self.locate(box), column)
             else:
-                ptx(f"@$6 {instruction};", self.descriptor, column, *self.locate(box), by_lanes)
+                ptx(f"@$6 {PREFETCH} {PLACE};", self.descriptor, column, *self.locate(box), by_lanes)
 
     def store(self, tile: Tile, box: Box, first_column: int) -> None:
-        copy = "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
         for column, address in tile.panels():
-            self._issue(
-                f"{copy} [$0, {vector(1, 5)}], [$6]", self.locate(box), first_column + column, address
-            )
+            self._issue(STORE, f"{PLACE}, [$6]", self.locate(box), first_column + column, address)
         cute.arch.cp_async_bulk_commit_group()
 
     def locate(self, box: Box) -> list[Int32]:
@@ -128,8 +123,16 @@ class Tma:
         digits = (Int32(slide >> shift) & (EXTENT - 1) for shift in SLIDE_SHIFTS)
         return [box.head, EXTENT + box.row - box.end, *digits]
 
-    def _issue(self, instruction: str, place: list[Int32], column: int, *others: Any) -> None:
-        ptx(f"{{ {ELECT} {instruction}; }}", self.descriptor, column, *place, *others)
+    def _copy_in(self, tile: Tile, place: list[Int32], ring: Ring) -> None:
+        for column, address in tile.panels():
+            self._issue(LOAD, f"[$6], {PLACE}, [$7]", place, column, address, ring.full)
+
+    def _issue(self, opcode: str, operands: str, place: list[Int32], column: int, *others: Any) -> None:
+        inputs = [self.descriptor, column, *place, *others]
+        if self.policy is not None:
+            opcode, operands = f"{opcode}.L2::cache_hint", f"{operands}, ${len(inputs)}"
+            inputs.append(self.policy)
+        ptx(f"{{ {ELECT} {opcode} {operands}; }}", *inputs)
 
 
 def cache_policy(read_once: Boolean) -> Int64:

@@ -12,11 +12,13 @@ from flash3.kernels.forward.consumer import Visit
 from flash3.kernels.forward.pipelined import Pipelined
 from flash3.kernels.hopper.dsl import divide, jit, registers, select, store_global
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, pair_up
-from flash3.kernels.hopper.ring import Queue
+from flash3.kernels.hopper.ring import Queue, sync_warpgroup
+from flash3.kernels.hopper.tile import Tile
 from flash3.kernels.hopper.tma import Box
 from flash3.kernels.serving.balance import slabs_of
 from flash3.kernels.serving.layout import Addresses, Geometry
 from flash3.kernels.serving.partials import Partials
+from flash3.kernels.serving.queries import as_float16
 from flash3.kernels.serving.splits import Split
 from flash3.kernels.softmax import FUSED_LIMIT, LOG2E, exp2
 from flash3.kernels.sparse import Stop
@@ -24,17 +26,13 @@ from flash3.kernels.work import Share
 
 
 @dataclass(frozen=True)
-class Verdict:
-    faulty: Int32
-
-
-@dataclass(frozen=True)
 class Cached(Pipelined):
     geometry: Geometry  # its `out` has only this warpgroup's columns
     at: Addresses
     counters: Int64
-    verdicts: Queue
-    descales: cute.Tensor  # of the scores and of V
+    verdicts: Queue  # whether each item's request is faulty
+    score_descales: cute.Tensor  # of each row
+    v_descale: cute.Tensor
 
     def begin(self) -> None:
         super().begin()
@@ -42,17 +40,30 @@ class Cached(Pipelined):
             work, geometry, at = self.buffers.queue.recall(), self.geometry, self.at
             head = cutlass.min(work.sequence, geometry.paging.batch - 1), work.head_kv
             q, k = geometry.q_descale.read(at.q_descale, *head), geometry.k_descale.read(at.k_descale, *head)
-            self.descales[1] = geometry.v_descale.read(at.v_descale, *head)
-            self.descales[0] = q * k * geometry.sign
+            self.v_descale[0] = geometry.v_descale.read(at.v_descale, *head)
+            self.score_descales.fill(q * k * geometry.sign)
+
+    def take_queries(self, tile: Tile) -> None:
+        """An e4m3 cache is widened to float16, which bfloat16 queries then have to match."""
+        if self.variant.e4m3_queries or self.variant.dtype == self.variant.qk_dtype:
+            return super().take_queries(tile)
+        words, descales = as_float16(tile.read())
+        for half in HALVES:
+            self.score_descales[half] *= descales[half]
+        if self.q_held:
+            return self.q_held.assign(words)
+        tile.write(words)
+        cute.arch.fence_view_async_shared()
+        sync_warpgroup(self.index)
 
     def score(self, s: Accumulator, visit: Visit, stop: Stop) -> None:
         if self.variant.cache == "e4m3":
-            s.scale(self.descales[0])
+            s.scale_rows(self.score_descales)
         super().score(s, visit, stop)
 
     @jit
     def end(self, visit: Visit) -> None:
-        faulty, work = self.verdicts.take().faulty, self.buffers.queue.recall()
+        faulty, work = self.verdicts.take().holds, self.buffers.queue.recall()
         share, lses = self.share(work), registers(2, Float32)
         self.drain(partial(self._find_lses, lses, work, share, faulty))
         if visit.has_rows:
@@ -71,7 +82,7 @@ class Cached(Pipelined):
 
     def _normalise_rows(self) -> None:
         for half in HALVES:
-            factor, o = self.softmax.rescale[half] * self.descales[1], self.pv.result
+            factor, o = self.softmax.rescale[half] * self.v_descale[0], self.pv.result
             o.set_row(half, [select(self.softmax.rescale[half] == 0.0, 0.0, x * factor) for x in o.row(half)])
 
     def _write_whole(self, box: Box, lses: cute.Tensor) -> None:

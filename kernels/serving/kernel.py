@@ -16,7 +16,7 @@ from flash3.kernels.config import WIDENER_REGISTERS, Tiling, Variant
 from flash3.kernels.forward.consumer import Consumer
 from flash3.kernels.forward.layout import Buffers
 from flash3.kernels.forward.pipelined import Pipelined
-from flash3.kernels.forward.producer import Producer, follow
+from flash3.kernels.forward.producer import Producer
 from flash3.kernels.forward.sources import Queries
 from flash3.kernels.hopper.arena import Arena
 from flash3.kernels.hopper.dsl import (
@@ -26,14 +26,14 @@ from flash3.kernels.hopper.dsl import (
     registers,
     warp,
 )
-from flash3.kernels.hopper.ring import Queue, TileRing
+from flash3.kernels.hopper.ring import Queue, TileRing, Verdict
 from flash3.kernels.hopper.tma import Tma, describe
 from flash3.kernels.mask import Window
 from flash3.kernels.output import Staged
 from flash3.kernels.sequence import Sequences
 from flash3.kernels.serving.balance import Balance, portion
 from flash3.kernels.serving.cache import Cache
-from flash3.kernels.serving.consumer import Cached, Verdict
+from flash3.kernels.serving.consumer import Cached
 from flash3.kernels.serving.latent import Latent, Relay
 from flash3.kernels.serving.layout import Addresses, Geometry, Requests
 from flash3.kernels.serving.pages import Pages
@@ -41,6 +41,9 @@ from flash3.kernels.serving.queries import LatentQueries, WidenedQueries
 from flash3.kernels.serving.splits import Split, Splitter
 from flash3.kernels.serving.widener import Widener, narrow_ring, narrow_tiles
 from flash3.kernels.terms import Terms
+from flash3.kernels.work import follow
+
+LEADER, K_LOADER, V_LOADER = range(3)  # the producer's warps; the last loads Q
 
 
 @dataclass(frozen=True)
@@ -111,11 +114,11 @@ class Serving:
         role = warp()
         if role < 4:
             cute.arch.setmaxregister_decrease(producer_registers)
-            if role == 0:
+            if role == LEADER:
                 splitter.run()
-            elif role == 1:
+            elif role == K_LOADER:
                 follow(buffers.queue, [k.serve])
-            elif role == 2:
+            elif role == V_LOADER:
                 follow(buffers.queue, [v.serve])
             else:
                 inspect = partial(_inspect, cache, partition.window, verdicts)
@@ -127,12 +130,11 @@ class Serving:
             ).run()
         elif cutlass.const_expr(self._wideners):
             cute.arch.setmaxregister_decrease(WIDENER_REGISTERS)
-            index = (role >> 2) - 1 - tiling.warpgroups
-            follow(buffers.queue, [Widener(index, k_tiles, v_tiles, buffers, variant, tiling).serve])
+            follow(buffers.queue, [Widener(k_tiles, v_tiles, buffers, tiling).serve])
 
     @property
     def _wideners(self) -> int:
-        return self.tiling.wideners if self.variant.cache == "e4m3" else 0
+        return int(self.variant.cache == "e4m3")
 
     def _fetch(self, dim: int) -> int:
         """DRAM prefers 256 bytes at a time, unless half of them are another head's."""
@@ -183,7 +185,8 @@ class Serving:
             at=at,
             counters=counters + 4,  # after the tickets'
             verdicts=verdicts,
-            descales=registers(2, Float32, 1.0),
+            score_descales=registers(2, Float32, 1.0),
+            v_descale=registers(1, Float32, 1.0),
         )
 
 

@@ -55,9 +55,9 @@ class Pages:
         key = work.begin + work.blocks(size) * size - (cute.arch.lane_idx() + 1) * piece
         lowest = work.begin + cutlass.max(work.blocks(size) - self.geometry.in_flight, 0) * size
         wanted = (work.sequence >= 0) & (key >= lowest) & (key < work.end)
-        page, row = replace(self.cache, fresh=True).locate(work.entry, work.walked_start + key, wanted)
-        end = cutlass.min(row + cutlass.min(work.end - key, piece), self.cache.paging.page_size)
-        self.tma.prefetch(self.tiles.first.columns, Box(page, row, work.head_kv, end), by_lanes=page >= 0)
+        box = replace(self, cache=replace(self.cache, fresh=True))._piece(work, key, piece, wanted)
+        box = box._replace(end=cutlass.min(box.end, self.cache.paging.page_size))  # it need not be aligned
+        self.tma.prefetch(self.tiles.first.columns, box, by_lanes=box.end > box.row)
 
     def _gathered(self, work: Split) -> Int32:
         """How many of the first blocks TMA cannot copy."""
@@ -73,14 +73,14 @@ class Pages:
         """Each instruction here delays the consumers, so lanes locate many blocks' pieces at once."""
         size, policy = self.tiles.first.rows, cache_policy(self._read_once(work))
         # Hidden from ptxas, which would work the descriptor's address out anew for every copy.
-        tma = replace(self.tma, descriptor=cute.arch.shuffle_sync(self.tma.descriptor, 0))
+        tma = replace(self.tma, descriptor=cute.arch.shuffle_sync(self.tma.descriptor, 0), policy=policy)
         places, lane = registers(3, Int32, 0), Int32(WARP)
         for block in cutlass.range(work.blocks(size) - 1, last - 1, -1, unroll=1):
             if lane + size // piece > WARP:
                 places[0], places[1], places[2] = self._locate_pieces(work, block, piece)
                 lane = Int32(0)
             pieces = _of_lanes(work.head_kv, places, lane, size // piece)
-            tma.fill_in_pieces(self._acquire(work), piece, pieces, self.tiles.ring, policy)
+            tma.fill_in_pieces(self._acquire(work), piece, pieces, self.tiles.ring)
             self.tiles.ring.publish()
             self._give_notice(work, block)
             lane += size // piece
@@ -90,9 +90,13 @@ class Pages:
         top = cute.arch.make_warp_uniform(top)  # or the compiler keeps a running value for each term below
         back, index = divide(cute.arch.lane_idx(), size // piece)
         key = work.begin + (top - back) * size + index * piece
-        page, row = self.cache.locate(work.entry, work.walked_start + key, (back <= top) & (key < work.end))
-        end = row + select(page < 0, 0, cutlass.min(work.end - key, piece))
-        return self.tma.locate(Box(cutlass.max(page, 0), row, work.head_kv, end))[1:]
+        return self.tma.locate(self._piece(work, key, piece, (back <= top) & (key < work.end)))[1:]
+
+    def _piece(self, work: Split, key: Int32, keys: Int32 | int, wanted: Boolean) -> Box:
+        """It is empty if it has no page."""
+        page, row = self.cache.locate(work.entry, work.walked_start + key, wanted)
+        end = row + select(page < 0, 0, cutlass.min(work.end - key, keys))
+        return Box(cutlass.max(page, 0), row, work.head_kv, end)
 
     def _read_once(self, work: Split) -> Boolean:
         return work.rows <= self.geometry.partition.order.tile_rows
