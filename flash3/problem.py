@@ -65,7 +65,7 @@ class Gradients(NamedTuple):
     dk: Tensor
     dv: Tensor
     dbias: Tensor | None  # contiguous, with attn_mask's shape and dtype; None unless needed
-    delta: Tensor  # rowsum(dout * out) - dlse, like the LSE. Rows that see no key may hold anything
+    delta: Tensor  # rowsum(dout * out) - dlse, like the LSE. Rows that see no key may hold even NaN
 
 
 class RoundTrip(NamedTuple):

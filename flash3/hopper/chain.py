@@ -72,9 +72,10 @@ def _around(problem: Problem, keys: Cut, sms: int) -> list[tuple[Cut, Place]]:
     spared = _spared(problem, keys, sms)
     opening = plan.cut_rows(problem, WARP_ROWS, OPENING_WARPS * sms)
     closing = plan.cut_rows(problem, WARP_ROWS * (1 + _is_large(problem)), CLOSING_WARPS * sms)
-    ctas, group = ceil_div(opening.ctas, OPENING_WARPS), problem.heads // problem.heads_kv
+    ctas = ceil_div(opening.ctas, OPENING_WARPS)
+    rounds = problem.heads // problem.heads_kv  # enough for the sweep's first wave, which walks whole groups
     return [
-        (opening._replace(ctas=ctas), Place(0, 0, group, min(spared or ctas, ctas))),
+        (opening._replace(ctas=ctas), Place(0, 0, rounds, min(spared or ctas, ctas))),
         (keys._replace(ctas=min(keys.ctas, sms - spared)), Place(1, 1)),
         (closing, Place(2, 1)),
     ]
@@ -83,7 +84,9 @@ def _around(problem: Problem, keys: Cut, sms: int) -> list[tuple[Cut, Place]]:
 def _spared(problem: Problem, keys: Cut, sms: int) -> int:
     """SMs on which the bookends run beside the sweep: all that it can do without in so many whole waves."""
     wanted = sms * BOOKEND_KEYS // (plan.mean_keys_seen(problem) + BOOKEND_KEYS)
-    tiles = keys.order.units * problem.batch * ceil_div(plan.mean_rows_k(problem), keys.order.tile_rows)
+    tiles = keys.order.units * plan.count_tiles(
+        problem.batch, problem.rows_k, problem.packed_k, keys.order.tile_rows
+    )
     waves = ceil_div(tiles, sms - wanted)
     pays = _is_large(problem) and wanted > sms // 32 and waves <= MAX_STRETCH * ceil_div(tiles, sms)
     return sms - ceil_div(tiles, waves) if pays else 0

@@ -109,7 +109,7 @@ def cut_queries(problem: Problem, warpgroups: int, sms: int) -> Cut:
         divisors = [1] if problem.masks_by_head else [heads for heads in divisors if ROWS % heads == 0]
     heads = min(divisors, key=lambda heads: group // heads * ceil_div(rows, ROWS // heads * warpgroups))
     units, tile_rows = problem.heads // heads, ROWS // heads * warpgroups
-    tiles = units * _tiles(problem.batch, problem.rows_q, problem.packed_q, tile_rows)
+    tiles = units * count_tiles(problem.batch, problem.rows_q, problem.packed_q, tile_rows)
     order = Order(units, tile_rows, 1, _tail(problem, sms), _across(problem))
     return Cut(problem.batch, (heads, ROWS // heads, group), _window(problem), order, min(sms, tiles))
 
@@ -119,7 +119,7 @@ def cut_forward(problem: Problem, tiling: Tiling, sms: int) -> Cut:
     if tiling.persistent:
         return cut
     (units, tile_rows, *_), sequences = cut.order, problem.batch + MARGINS * problem.packed_q
-    tiles = _tiles(sequences, problem.rows_q, problem.packed_q, tile_rows)
+    tiles = count_tiles(sequences, problem.rows_q, problem.packed_q, tile_rows)
     return cut._replace(ctas=units * (tiles if tiling.across_sequence else sequences))
 
 
@@ -146,7 +146,7 @@ def pieces(problem: CacheProblem, block_keys: int) -> tuple[int, int]:
 
 def cut_keys(problem: Problem, warpgroups: int, sms: int) -> Cut:
     tile_rows = ROWS * warpgroups
-    tiles = problem.heads_kv * _tiles(problem.batch, problem.rows_k, problem.packed_k, tile_rows)
+    tiles = problem.heads_kv * count_tiles(problem.batch, problem.rows_k, problem.packed_k, tile_rows)
     parts = _parts(problem, tiles, sms)
     convoy = ceil_div(mean_rows_k(problem), tile_rows * CONVOYS) or 1
     order = Order(problem.heads_kv * parts, tile_rows, convoy, _tail(problem, sms), _across(problem))
@@ -156,7 +156,7 @@ def cut_keys(problem: Problem, warpgroups: int, sms: int) -> Cut:
 
 def cut_rows(problem: Problem, rows: int, warps: int) -> Cut:
     """For a pass over q's rows with no keys in it, in which a warp takes so many at a time."""
-    tiles = problem.heads * _tiles(problem.batch, problem.rows_q, problem.packed_q, rows)
+    tiles = problem.heads * count_tiles(problem.batch, problem.rows_q, problem.packed_q, rows)
     return Cut(problem.batch, (1, ROWS, 1), (0, 0), Order(problem.heads, rows), min(warps, tiles))
 
 
@@ -203,7 +203,7 @@ def _mean_rows(batch: int, rows: int, packed: bool) -> int:
     return ceil_div(rows, max(batch, 1)) if packed else rows
 
 
-def _tiles(batch: int, rows: int, packed: bool, tile_rows: int) -> int:
+def count_tiles(batch: int, rows: int, packed: bool, tile_rows: int) -> int:
     """Of one head; an upper bound if packed."""
     return ceil_div(rows, tile_rows) + batch - 1 if packed else ceil_div(rows, tile_rows) * batch
 

@@ -40,17 +40,17 @@ class Striding(Schedule):
     """All CTAs take the first rounds of tickets, and a few of them the rest. Those are spread over the grid,
     as neighbours would be on neighbouring SMs, which share their way to L2."""
 
-    position: Place = field(kw_only=True)
+    link: Place = field(kw_only=True)
     claims: cute.Tensor = field(default_factory=lambda: registers(1, Int32, 0))
 
     def draw(self) -> Int32:
-        (_, _, rounds, stayers), done = self.position, self.claims[0]
+        (_, _, rounds, stayers), done = self.link, self.claims[0]
         cta, ctas = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
         rank, offset = divide(cta, divide(ctas, stayers)[0])
-        turn = select(done < rounds, done * ctas + cta, rounds * ctas + (done - rounds) * stayers + rank)
+        batch = select(done < rounds, done * ctas + cta, rounds * ctas + (done - rounds) * stayers + rank)
         self.claims[0] += 1
         takes = (done < rounds) | ((offset == 0) & (rank < stayers))
-        return select(takes, turn * OPENING_WARPS + warp(), NO_TICKET)
+        return select(takes, batch * OPENING_WARPS + warp(), NO_TICKET)
 
     def reset(self, ticket: Int32, end: Int32) -> None:
         """The counter is never used."""
@@ -95,7 +95,7 @@ class Bookend:
 
     def _schedule(self, call: Call) -> Schedule:
         fields = call.partition.order, call.queries, call.counter, Tally.create(1), False
-        return Schedule(*fields) if self.closes else Striding(*fields, position=call.place)
+        return Schedule(*fields) if self.closes else Striding(*fields, link=call.place)
 
     def _prepare(self, call: Call, item: Assignment, span: Span, position: Int32) -> None:
         rows, dim_v = OwnRows.unpacked(), self.variant.dim_v

@@ -19,7 +19,7 @@ IN_FLIGHT = 4  # parts
 
 @dataclass(frozen=True)
 class Pending:
-    """Readies the handover's buffer. A CTA is one warp, which fits on an SM beside any other."""
+    """Readies the handover's buffer."""
 
     @jit
     def launch(self, address: Int64, deltas: Int64, size: Int64, ctas: Int32, stream: CUstream) -> None:

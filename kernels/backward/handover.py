@@ -25,7 +25,7 @@ class Place(NamedTuple):
 
     number: Int32
     joins: Int32  # whether it starts beside the launch before it
-    rounds: Int32  # of the first bookend: the tickets that all of its warps take,
+    rounds: Int32  # of the first bookend: the tickets that each of its warps takes,
     stayers: Int32  # and the CTAs that then take the rest, while the others make room for the sweep
 
 
@@ -36,6 +36,8 @@ def start(place: Place) -> None:
     cute.arch.sync_threads()
     if place.joins == 0:
         cute.arch.griddepcontrol_wait()
+    else:
+        acquire()
     cute.arch.griddepcontrol_launch_dependents()
 
 

@@ -16,7 +16,7 @@ from flash3.kernels.backward.producer import Producer
 from flash3.kernels.backward.statistics import ColumnStatistics, RowStatistics, Statistics
 from flash3.kernels.backward.walk import Walk
 from flash3.kernels.backward.workspace import SharedDq, Workspace
-from flash3.kernels.config import Sweep, Variant, register_split
+from flash3.kernels.config import FUSED_ROWS, ROWS, Sweep, Variant, register_split
 from flash3.kernels.hopper.dsl import jit, launch_persistent, registers, warp
 from flash3.kernels.hopper.fragment import Accumulator, Packed
 from flash3.kernels.hopper.ring import Turns
@@ -168,6 +168,7 @@ class Backward:
     def _shared_dq(self, index: Int32, call: Call, buffers: Buffers) -> SharedDq:
         buffer, target, pieces = (registers(1, dtype, 0) for dtype in (Int32, Int64, Int32))
         workspace, rows = Workspace(call, self.variant.dim), self.sweep.dq_rows(self.variant)
+        assert self.sweep.warpgroups * ROWS == FUSED_ROWS, "the closing bookend counts such tiles"
         assert buffers.ds is not None
         assert buffers.added is not None
         return SharedDq(

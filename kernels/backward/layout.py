@@ -118,7 +118,7 @@ class Buffers:
     statistics: Int32 | None  # of the queries in each walked stage
     outputs: tuple[Tile | None, Tile | None]  # staging for the gradients of owned.score and owned.value
     ds: Tile | None
-    added: Ring | None  # says that the consumers have added all of a tile's dQ
+    added: Ring | None  # says that the consumers have added all of a tile's dQ, even if it has none
 
     @staticmethod
     def allocate(variant: Variant, sweep: Sweep) -> "Buffers":

@@ -1,7 +1,8 @@
 """What the backward pass needs of each query: its LSE, and delta = dO . O - dLSE.
 
-A sweep that owns queries computes delta, keeps both in registers and leaves delta in global memory. A
-sweep that walks queries has a producer warp bring both to shared memory with each block.
+A sweep that owns queries computes delta, keeps both in registers and leaves delta in global memory. Where
+there is no such sweep, the opening bookend does. A sweep that walks queries has a producer warp wait for each
+block's deltas, and bring both to shared memory.
 """
 
 import math

@@ -39,7 +39,7 @@ class Walk:
 
     def _part(self, work: Work) -> Work:
         """Where tiles of keys are too few to fill the card, each is split: its parts walk different queries
-        and write different heads of a larger dK and dV, which the host sums."""
+        and write different heads of a larger dK and dV, which PartSum adds up."""
         parts, block = self.call.partition.packing.group, self.sweep.block
         size = ceil_div(work.blocks(block), parts) * block
         begin = cutlass.min(work.begin + (work.head - work.head_kv * parts) * size, work.end)

@@ -74,7 +74,7 @@ class Serving:
             terms,
             counters,
         )
-        others, size = self.tiling.warpgroups + self._wideners, self.tiling.shared_bytes(self.variant)
+        others, size = self.tiling.warpgroups + self._widens, self.tiling.shared_bytes(self.variant)
         launch_persistent(kernel, geometry.partition.ctas, others, size, stream)
 
     @cute.kernel
@@ -94,7 +94,7 @@ class Serving:
         variant, tiling = self.variant, self.tiling
         partition = geometry.partition.chunked(terms, variant.features)
         geometry = geometry._replace(partition=partition)
-        warps, arena = 4 * (1 + tiling.warpgroups + self._wideners), Arena(tiling.shared_bytes(variant))
+        warps, arena = 4 * (1 + tiling.warpgroups + self._widens), Arena(tiling.shared_bytes(variant))
         buffers, k_tiles, v_tiles = self._allocate(arena)
         verdicts = Queue.create(arena, Verdict, readers=4 * tiling.warpgroups)
         relay = Relay.create(arena) if cutlass.const_expr(variant.cache == "latent") else None
@@ -128,22 +128,23 @@ class Serving:
             self._consumer(
                 (role >> 2) - 1, geometry, at, terms, buffers, verdicts, relay, out_map, counters
             ).run()
-        elif cutlass.const_expr(self._wideners):
+        elif cutlass.const_expr(self._widens):
             cute.arch.setmaxregister_decrease(WIDENER_REGISTERS)
             follow(buffers.queue, [Widener(k_tiles, v_tiles, buffers, tiling).serve])
 
     @property
-    def _wideners(self) -> int:
-        return int(self.variant.cache == "e4m3")
+    def _widens(self) -> bool:
+        """Which takes one more warpgroup."""
+        return self.variant.cache == "e4m3"
 
     def _fetch(self, dim: int) -> int:
         """DRAM prefers 256 bytes at a time, unless half of them are another head's."""
-        return 128 if dim * (1 if self._wideners else 2) % 256 else 256
+        return 128 if dim * (1 if self._widens else 2) % 256 else 256
 
     def _allocate(self, arena: Arena) -> tuple[Buffers, TileRing, TileRing]:
         """The consumers' buffers, and the rings into which K and V are loaded."""
-        narrow = narrow_tiles(arena, self.variant, self.tiling) if self._wideners else []
-        buffers = Buffers.allocate(arena, self.variant, self.tiling, Split, followers=3 + 4 * self._wideners)
+        narrow = narrow_tiles(arena, self.variant, self.tiling) if self._widens else []
+        buffers = Buffers.allocate(arena, self.variant, self.tiling, Split, followers=3 + 4 * self._widens)
         k, v = [narrow_ring(arena, tile, self.tiling) for tile in narrow] or (buffers.k, buffers.v)
         return buffers, k, v
 
