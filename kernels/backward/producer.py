@@ -47,7 +47,7 @@ class Producer:
         self.walk.run(work, Int32(0), partial(self._fetch_block, statistics, work))
 
     def report(self, work: Work) -> None:
-        """Counts a tile as finished. The count must wait for the reductions to land, and no consumer should."""
+        """Counts a tile as finished. The count waits for the reductions to land, as no consumer should."""
         self.buffers.added.wait()
         self.buffers.added.release()
         count_one(self.walk.call.finished(work.sequence, work.head_kv))
