@@ -28,6 +28,7 @@ RELAY_BYTES = 128 * 80  # a latent step's weights and softmax state, from one co
 SLAB = 16  # rows of the workspace for split results are handed out this many at a time
 ROW_STATISTICS = 4  # floats of such a row besides its values: an LSE and an excess at each level of a merge
 SLABS_PER_CONSUMER = ROWS // SLAB  # so the workspace has one tile for each consumer on the card
+WGMMA_REGISTERS = 30  # that ptxas wants for one, besides those of its result
 SPARE_REGISTERS = 8  # the least that a consumer needs besides its matrices
 # A packed tensor has rows before its first sequence and after its last. They count as two more
 # sequences, of which no row is used, so that their outputs are zeroed like any other padding.
@@ -163,12 +164,15 @@ class Tiling:
         """Whether the ones have a tile of their own. In 8 bits they lie in V's."""
         return self.tensor_sums and not variant.format
 
+    def launch_registers(self, variant: Variant) -> int:
+        """Of every thread, before the producer gives some up."""
+        return 512 // (1 + self.warpgroups + (variant.cache == "e4m3")) // 8 * 8
+
     def registers(self, variant: Variant) -> tuple[int, int]:
         """Of a consumer thread and of a producer thread."""
         if variant.cache != "e4m3":
             return register_split(self.warpgroups)
-        count = self.warpgroups + 2
-        left = 512 // count // 8 * 8 * count - 40 - WIDENER_REGISTERS
+        left = self.launch_registers(variant) * (self.warpgroups + 2) - 40 - WIDENER_REGISTERS
         return min(left // self.warpgroups // 8 * 8, 240), 40
 
     def shared_bytes(self, variant: Variant) -> int:
@@ -210,9 +214,12 @@ class Tiling:
                 raise ValueError(f"{demand}, got {self}")
         s_and_p = self.block_keys // 2 + self.block_keys // (8 if variant.format else 4)
         matrices = self.out_columns(variant) // 2 + s_and_p + self.q_in_registers * variant.qk_columns // 4
+        # ptxas fits each instruction into the registers that the CTA is launched with.
+        widest = max(self.out_columns(variant) * (not variant.format), self.block_keys) // 2 + WGMMA_REGISTERS
         for resource, needed, limit in (
             ("bytes of shared memory", self.shared_bytes(variant), SHARED_BYTES),
             ("registers a thread", matrices + SPARE_REGISTERS, self.registers(variant)[0]),
+            ("registers for one WGMMA", widest, self.launch_registers(variant)),
         ):
             if needed > limit:
                 dims = f"{variant.dim}/{variant.dim_v}"

@@ -108,6 +108,7 @@ def launch_each_kind():
     case = awkward(dim=128)
     with fusing():
         compute(case, True, causal=True)
+    compute(dense(1, 2100, 70, heads=1, dim=72, dim_v=64), True)  # whose one tile of keys is split into parts
     for precision in ("fp8", "int8"):
         compute(case, precision == "int8", precision=precision, causal=True)
     compute(case.map(lambda x: x.to(E4M3)), False)
@@ -183,5 +184,7 @@ def test_each_kind_of_kernel_is_watched(loaded, monkeypatch):  # noqa: F811
 
 
 if __name__ == "__main__":
-    LAUNCHES[sys.argv[1]]()
+    # PyTorch's own thread for backward passes can abort a process that ends right after one.
+    with torch.autograd.set_multithreading_enabled(False):
+        LAUNCHES[sys.argv[1]]()
     torch.cuda.synchronize()

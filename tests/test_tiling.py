@@ -73,6 +73,12 @@ def test_an_impossible_tiling_is_refused_with_its_cause(fields, cause):
         Tiling(**fields).check(Variant("bf16", 128, 128))
 
 
+def test_three_warpgroups_cannot_have_the_widest_outputs():
+    Tiling(3, 32, 0).check(Variant("bf16", 192, 192))
+    with pytest.raises(ValueError, match=r"134 registers for one WGMMA .* there are 128"):
+        Tiling(3, 32, 0).check(Variant("bf16", 208, 208))
+
+
 KINDS = {
     "8 bits": Variant("bf16", 128, 128, "int8"),
     "cache": Variant("bf16", 128, 128, cache="plain"),

@@ -14,12 +14,12 @@ from flash3.problem import Problem
 
 CLOSING_WARPS = 24  # an SM
 LARGE = 2**22  # elements of Q, from which a pass's tensors outgrow L2
-SIDE_BY_SIDE_KEYS = {2: 512, 3: 256}  # by the number of sweeps: the most keys a query sees where DRAM binds
-TENSOR_KEYS = 230  # reading or writing a row takes as long as one product with this many keys
+SIDE_BY_SIDE_KEYS = {2: 600, 3: 320}  # by the number of sweeps: the most keys a query sees where DRAM binds
+TENSOR_KEYS = 150  # reading or writing a row takes as long as one product with this many keys
 BOOKEND_KEYS = 80  # and both bookends take as long as the fused sweep does for this many
-HEAD_START = 1.04  # on a sweep's share. The last one makes up for it, as it takes over the others' SMs
+DV_COST = 0.85  # of a sweep for dV alone, for its work, as it has the widest steps
 MAX_STRETCH = 1.1  # of the fused sweep, by the SMs that it leaves to the bookends
-TURN = 0
+OR = 32
 
 
 class Place(NamedTuple):
@@ -42,9 +42,9 @@ def chain(problem: Problem, variant: Variant, sweeps: tuple[Sweep, ...], sms: in
         return Chain(_around(problem, keys, sms), keys.packing[2])
     cuts = [plan.cut_queries(problem, sweeps[0].warpgroups, sms), *[keys] * (len(sweeps) - 1)]
     if _dram_binds(problem, variant, sweeps):
-        for i, share in enumerate(_shares(problem, sweeps)[:-1]):
-            cuts[i] = cuts[i]._replace(ctas=min(cuts[i].ctas, math.ceil(HEAD_START * share * sms)))
-    elif TURN:
+        *firsts, last = (_narrowed(*each) for each in zip(cuts, _shares(problem, sweeps), strict=True))
+        cuts = [*firsts, last._replace(ctas=keys.ctas)]  # which takes over the SMs that the others leave
+    else:  # each starts on what the one before has left in L2
         cuts = [cut.turned(i % 2 == 0) for i, cut in enumerate(cuts)]
     joins = not variant.features.bias  # a delta does not tell that the row's residue is ready
     return Chain([(cut, Place(i, int(joins and i > 0))) for i, cut in enumerate(cuts)], keys.packing[2])
@@ -63,14 +63,20 @@ def _shares(problem: Problem, sweeps: tuple[Sweep, ...]) -> list[float]:
     for sweep in sweeps:
         products = 1 + 2 * sweep.needs_ds + sweep.needs_p
         tensors = 2 + products * keys if sweep.owns_keys else 4 + 2 * keys  # in units of Q
-        costs.append(products * plan.mean_keys_seen(problem) + tensors * TENSOR_KEYS)
+        work = products * plan.mean_keys_seen(problem) + tensors * TENSOR_KEYS
+        costs.append(work * (1 if sweep.needs_ds else DV_COST))
     return [cost / sum(costs) for cost in costs]
+
+
+def _narrowed(cut: Cut, share: float) -> Cut:
+    order = cut.order._replace(tail_tiles=math.ceil(share * cut.order.tail_tiles))
+    return cut._replace(ctas=max(round(share * cut.ctas), 1), order=order)
 
 
 def _around(problem: Problem, keys: Cut, sms: int) -> list[tuple[Cut, Place]]:
     """The fused sweep between its bookends."""
     spared = _spared(problem, keys, sms)
-    opening = plan.cut_rows(problem, WARP_ROWS, OPENING_WARPS * sms)
+    opening = plan.cut_rows(problem, OR if spared else WARP_ROWS, OPENING_WARPS * sms)
     closing = plan.cut_rows(problem, WARP_ROWS * (1 + _is_large(problem)), CLOSING_WARPS * sms)
     ctas = ceil_div(opening.ctas, OPENING_WARPS)
     rounds = problem.heads // problem.heads_kv  # enough for the sweep's first wave, which walks whole groups

@@ -24,6 +24,8 @@ MAX_DIM = 256
 MAX_LATENT_DIM = 512
 MAX_ROWS = 2**29  # sums of two lengths and a window must fit in 32 bits
 TAIL_WAVES = 2  # of tiles that go out longest first, where tiles differ in length
+SHORT_KEYS = 320  # that a query sees, up to which DRAM binds
+SHORT_TAIL_WAVES = 1.5  # there, as the heads of a longer tail outgrow L2
 CONVOYS = 8  # of a unit's tiles of keys in the tail. Alone, each would find none of its queries in L2
 SLACK = 0.2  # by which a tile of keys may outlast an SM's share of the work, and not be split
 MIN_PART_ROWS = 512  # a tile of keys is not split into parts that walk fewer query rows than this
@@ -194,7 +196,7 @@ def _parts(problem: Problem, tiles: int, sms: int) -> int:
     """Into how many each tile of keys is split, where whole ones would leave SMs idle."""
     rows = mean_rows_q(problem) * (problem.heads // problem.heads_kv)
     most = max(min(rows // MIN_PART_ROWS, ceil_div(FULL_WAVES * sms, tiles)), 1)
-    if is_triangular(problem):  # the longest tile is twice the mean
+    if _is_triangular(problem):  # the longest tile is twice the mean
         return max(min(math.ceil(2 * sms / tiles - SLACK), most), 1)
     return min(range(1, most + 1), key=lambda x: ceil_div(tiles * x, sms) * (rows / x + TILE_ROWS))
 
@@ -221,9 +223,10 @@ def _across(problem: Problem) -> int:
     return int(problem.masks_by_head and not _is_sparse(problem))
 
 
-def is_triangular(problem: Problem) -> bool:
+def _is_triangular(problem: Problem) -> bool:
     return problem.window[0] is None and problem.window[1] is not None
 
 
 def _tail(problem: Problem, sms: int) -> int:
-    return int(TAIL_WAVES * sms) if is_triangular(problem) else 1
+    waves = TAIL_WAVES if mean_keys_seen(problem) > SHORT_KEYS else SHORT_TAIL_WAVES
+    return int(waves * sms) if _is_triangular(problem) else 1

@@ -7,10 +7,10 @@ from flash3.hopper.plan import ceil_div, mean_keys_seen
 from flash3.kernels.config import PANEL, SHARED_BYTES, Sweep, Tiling, Variant
 from flash3.problem import Problem
 
-# Keys that a query must see for the fused sweep to pay for its passes over memory. Under a mask it takes
-# twice as many, as that sweep has no narrow steps.
-FUSED_FROM = 1024
-USUAL_DENSITY = 0.25  # of a block mask, which the host does not read
+# Keys that a query must see for the fused sweep to pay for its passes over memory, at head dims up to 64.
+FUSED_FROM = 1000
+WIDE_FUSED_FACTOR = 1.28  # more at larger ones, where the split sweeps lose less to their exponentials
+DENSITY = 1 / 6  # of a block mask, which the host does not read. Low, as a sparser one costs that sweep more
 
 
 class Row(NamedTuple):
@@ -32,7 +32,7 @@ TABLE = (
         forward=Tiling(
             3, 128, 64, stages=4, q_stages=2, stage_output=True, pingpong=False, paced=True, tensor_sums=True,
         ),
-        sliding=Tiling(3, 96, 32, stages=4, q_in_registers=True, stage_output=True, pingpong=False),
+        sliding=Tiling(3, 96, 32, stages=4, q_in_registers=True, stage_output=True),
         split=(
             Sweep("q", 3, 64, stages=5, owned_stages=2, stage_output=True, pingpong=False),
             Sweep("kv", 2, 128, 80, stages=3, owned_stages=2, stage_output=True, pingpong=False),
@@ -41,7 +41,9 @@ TABLE = (
     ),
     Row(
         96, 96,
-        forward=Tiling(3, 64, 0, stages=4, stage_output=True),
+        forward=Tiling(
+            3, 64, 0, stages=4, q_in_registers=True, stage_output=True, pingpong=False, paced=True,
+        ),
         split=(
             Sweep("q", 3, 64, stage_output=True),
             Sweep("kv", 2, 96, 48, stage_output=True),
@@ -60,7 +62,7 @@ TABLE = (
     ),
     Row(
         192, 128,
-        forward=Tiling(2, 128, 64),
+        forward=Tiling(2, 128, 64, paced=True),
         split=(Sweep("q", 2, 80, 48), Sweep("kv", 2, 48, stages=4, greedy=True, preload=True)),
     ),
     Row(
@@ -78,7 +80,9 @@ TABLE = (
 CROWDED = (
     Row(
         64, 64,
-        forward=Tiling(3, 64, 0, stages=4, q_stages=2, stage_output=True, pingpong=False),
+        forward=Tiling(
+            3, 64, 0, stages=4, q_stages=2, q_in_registers=True, stage_output=True, pingpong=False,
+        ),
         split=(
             Sweep("q", 3, 64, stages=4, stage_output=True, pingpong=False),
             Sweep("kv", 2, 96, 48, stages=3, owned_stages=2, stage_output=True, pingpong=False),
@@ -106,7 +110,7 @@ SPARSE = (
     ),
     Row(
         128, 128,
-        forward=Tiling(2, 128, 0, q_stages=2, stage_output=True),
+        forward=Tiling(2, 128, 0, q_stages=2, stage_output=True, pingpong=False),
         split=(
             Sweep("q", 2, 64, stages=4, stage_output=True),
             Sweep("kv", 2, 64, stages=3, stage_output=True, pingpong=False, preload=True),
@@ -118,12 +122,15 @@ SPARSE = (
 BLOCKS = (
     SPARSE[0],
     SPARSE[1]._replace(
+        forward=Tiling(2, 128, 0, q_stages=2, stage_output=True, paced=True),
         split=(Sweep("q", 2, 128, stage_output=True), SPARSE[1].split[1]), fused=TABLE[2].fused,
     ),
     SPARSE[2],
 )
 EIGHT_BIT = {  # the forward pass, for head dims up to these
-    (64, 64): Tiling(3, stages=4, q_stages=2, stage_output=True, pingpong=False, overlap=False),
+    (64, 64): Tiling(
+        3, stages=4, q_stages=2, q_in_registers=True, stage_output=True, pingpong=False, overlap=False,
+    ),
     (128, 128): Tiling(3, stages=4, stage_output=True, overlap=False),
     (256, 256): Tiling(2, q_stages=2, overlap=False),
 }
@@ -183,9 +190,8 @@ def backward_choices(variant: Variant, deterministic: bool) -> list[tuple[Sweep,
 
 def backward_sweeps(variant: Variant, problem: Problem) -> tuple[Sweep, ...]:
     choices = backward_choices(variant, problem.deterministic)
-    seen = mean_keys_seen(problem) * (USUAL_DENSITY if problem.block_size else 1)
-    masked = problem.window != (None, None) or problem.block_size > 0
-    return choices[-1] if seen >= FUSED_FROM * (1 + masked) else choices[0]
+    seen = mean_keys_seen(problem) * (DENSITY if problem.block_size else 1)
+    return choices[-1 if seen >= FUSED_FROM * (WIDE_FUSED_FACTOR if variant.dim > PANEL else 1) else 0]
 
 
 def _look_up(table: dict[tuple[int, int], Tiling], variant: Variant) -> Tiling:

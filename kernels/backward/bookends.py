@@ -1,26 +1,29 @@
 """The two passes over memory that go around a sweep with a shared dQ.
 
-The first computes delta and zeroes the workspace; the second turns the workspace into dQ. A warp takes 16
-rows at a time. The first's CTAs are large, so that the few which stay leave the other SMs empty.
+The first computes delta and zeroes the workspace; the second turns the workspace into dQ. A warp's work
+item is 16 or 32 rows. The first's CTAs are large, so that the few which stay leave the other SMs empty.
+
+Each item is first asked of L2: an SM that is set up for a sweep has too little L1 to hide DRAM's latency.
 """
 
 from dataclasses import dataclass, field
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from flash3.kernels.backward import handover
 from flash3.kernels.backward.handover import Place
 from flash3.kernels.backward.layout import Addresses, Call, Geometry
 from flash3.kernels.backward.statistics import RowStatistics
-from flash3.kernels.backward.workspace import GROUP, SLAB, Workspace
+from flash3.kernels.backward.workspace import GROUP, PIECE_BYTES, SLAB, Workspace
 from flash3.kernels.config import FUSED_ROWS, OPENING_WARPS, WARP_ROWS, Variant
 from flash3.kernels.hopper.dsl import (
     ceil_div,
     divide,
     jit,
     load_global,
+    prefetch,
     registers,
     select,
     store_global,
@@ -84,12 +87,9 @@ class Bookend:
         while item.valid:
             span = Sequences.span(call.queries, item.sequence)
             first = item.tile * order.tile_rows
-            if cutlass.const_expr(self.closes):
-                self._wait(call, item, span, first)
-            for position in cutlass.range(
-                first, cutlass.min(first + order.tile_rows, span.rows), WARP_ROWS, unroll=1
-            ):
-                (self._convert if self.closes else self._prepare)(call, item, span, position)
+            (self._close if self.closes else self._open)(
+                call, item, span, first, cutlass.min(first + order.tile_rows, span.rows)
+            )
             item = schedule.claim()
         handover.finish()
 
@@ -97,23 +97,51 @@ class Bookend:
         fields = call.partition.order, call.queries, call.counter, Tally.create(1), False
         return Schedule(*fields) if self.closes else Striding(*fields, link=call.place)
 
-    def _prepare(self, call: Call, item: Assignment, span: Span, position: Int32) -> None:
-        rows, dim_v = OwnRows.unpacked(), self.variant.dim_v
-        top = position - WARP_ROWS * (warp() & 3)  # of the 64 rows among which this warp's would be these
-        box = Box(item.sequence, span.start + top, item.unit, span.start + span.used)
+    @jit
+    def _open(self, call: Call, item: Assignment, span: Span, first: Int32, end: Int32) -> None:
+        self._prefetch_rows(call, item, span, first + cute.arch.lane_idx(), cutlass.min(end, span.used))
+        for position in cutlass.range(first, end, WARP_ROWS, unroll=1):
+            self._zero(call, item, span, position)
+        for position in cutlass.range(first, end, WARP_ROWS, unroll=1):
+            self._find_deltas(call, item, span, position, position == first)
+
+    @jit
+    def _close(self, call: Call, item: Assignment, span: Span, first: Int32, end: Int32) -> None:
+        self._wait(call, item, span, first)
+        self._prefetch_sums(call, item, span, first, cutlass.min(end, span.used))
+        for position in cutlass.range(first, end, WARP_ROWS, unroll=1):
+            self._convert(call, item, span, position)
+
+    def _prefetch_rows(self, call: Call, item: Assignment, span: Span, position: Int32, end: Int32) -> None:
+        row = Box(item.sequence, span.start + position, item.unit, Int32(0))
+        for address, layout in ((call.at.out, call.geometry.out), (call.at.dout, call.geometry.dout)):
+            prefetch(address + layout.offset(row), 2 * layout.columns, position < end)
+
+    def _prefetch_sums(self, call: Call, item: Assignment, span: Span, first: Int32, end: Int32) -> None:
+        slab = cute.arch.lane_idx()
+        address = Workspace(call, self.variant.dim).locate(item.sequence, span.start, first, item.unit, slab)
+        wanted = (slab < self.variant.dim // SLAB) & (first < end)
+        prefetch(address, ceil_div(end - first, GROUP) * PIECE_BYTES, wanted)
+
+    def _zero(self, call: Call, item: Assignment, span: Span, position: Int32) -> None:
         for address, inside in self._pieces(call, item, span, position):
             store_global(address, [Int32(0)] * 4, inside)
 
+    def _find_deltas(self, call: Call, item: Assignment, span: Span, position: Int32, first: Boolean) -> None:
+        rows, dim_v = OwnRows.unpacked(), self.variant.dim_v
+        top = position - WARP_ROWS * (warp() & 3)  # of the 64 rows among which this warp's would be these
+        box = Box(item.sequence, span.start + top, item.unit, span.start + span.used)
+
         def read_dout() -> list[list[Int32]]:
             dout = [rows.read(call.at.dout, call.geometry.dout, box, half, dim_v) for half in HALVES]
-            handover.release()  # the zeros go before the delta
+            handover.release(when=first)  # the zeros go before any delta
             return dout
 
         RowStatistics.create(call, rows, self.variant.dtype, dim_v).compute(box, read_dout)
 
     def _wait(self, call: Call, item: Assignment, span: Span, first: Int32) -> None:
         """For all tiles of keys that the item's rows may see, and for their zeros in case there is none."""
-        geometry, position = call.geometry, first + cute.arch.lane_idx()  # an item has 32 rows at most
+        geometry, position = call.geometry, first + cute.arch.lane_idx()
         row, used = Box(item.sequence, span.start + position, item.unit, Int32(0)), position < span.used
         delta = call.deltas.read(row, used)
         group, parts = (divide(x.heads, geometry.k.heads)[0] for x in (geometry.q, geometry.dk))
@@ -136,7 +164,7 @@ class Bookend:
 
     def _pieces(
         self, call: Call, item: Assignment, span: Span, position: Int32
-    ) -> list[tuple[Int64, cutlass.Boolean]]:
+    ) -> list[tuple[Int64, Boolean]]:
         """This lane's address in each piece of the 16 rows, and whether the workspace has that piece."""
         workspace, lane = Workspace(call, self.variant.dim), Int64(16 * cute.arch.lane_idx())
         rows = [position + GROUP * half for half in HALVES]

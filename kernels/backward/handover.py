@@ -62,9 +62,9 @@ def wait_for_count(address: Int64, count: Int32, wanted: Boolean) -> None:
     _poll(address, Int32(0), "setp.lt.and.s32 waits, $0, $2, $3;", count, wanted)
 
 
-def release() -> None:
+def release(when: Boolean) -> None:
     """A warp's writes so far reach whoever sees a later one of any lane."""
-    cute.arch.fence_acq_rel_gpu()
+    ptx("@$0 fence.release.gpu;", when)
     cute.arch.sync_warp()
 
 
