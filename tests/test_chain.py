@@ -66,6 +66,14 @@ def test_every_launch_gets_ctas_and_only_the_first_waits(**sizes):
         assert 1 <= place.stayers <= cut.ctas
 
 
+def test_tiles_of_keys_are_split_only_where_they_walk_far():
+    problem = replace(
+        stand_ins.attention(torch.bfloat16, 128, 128), rows_q=9000, rows_k=9000, heads=2, heads_kv=2
+    )
+    windowed, chunked = replace(problem, window=(127, 0)), replace(problem, chunk=256)
+    assert [plan.cut_keys(x, 2, 132).packing[2] for x in (problem, windowed, chunked)] == [4, 1, 1]
+
+
 @pytest.mark.parametrize("scenario", SHARING)
 def test_the_scenarios_leave_sms_to_another_launch(scenario):
     build, mask = SHARING[scenario]

@@ -19,7 +19,6 @@ TENSOR_KEYS = 150  # reading or writing a row takes as long as one product with 
 BOOKEND_KEYS = 80  # and both bookends take as long as the fused sweep does for this many
 DV_COST = 0.85  # of a sweep for dV alone, for its work, as it has the widest steps
 MAX_STRETCH = 1.1  # of the fused sweep, by the SMs that it leaves to the bookends
-OR = 32
 
 
 class Place(NamedTuple):
@@ -76,8 +75,8 @@ def _narrowed(cut: Cut, share: float) -> Cut:
 def _around(problem: Problem, keys: Cut, sms: int) -> list[tuple[Cut, Place]]:
     """The fused sweep between its bookends."""
     spared = _spared(problem, keys, sms)
-    opening = plan.cut_rows(problem, OR if spared else WARP_ROWS, OPENING_WARPS * sms)
-    closing = plan.cut_rows(problem, WARP_ROWS * (1 + _is_large(problem)), CLOSING_WARPS * sms)
+    rows = WARP_ROWS * (1 + _is_large(problem))  # a small pass needs more tickets to fill the card
+    opening, closing = (plan.cut_rows(problem, rows, x * sms) for x in (OPENING_WARPS, CLOSING_WARPS))
     ctas = ceil_div(opening.ctas, OPENING_WARPS)
     rounds = problem.heads // problem.heads_kv  # enough for the sweep's first wave, which walks whole groups
     return [

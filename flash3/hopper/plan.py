@@ -149,7 +149,7 @@ def pieces(problem: CacheProblem, block_keys: int) -> tuple[int, int]:
 def cut_keys(problem: Problem, warpgroups: int, sms: int) -> Cut:
     tile_rows = ROWS * warpgroups
     tiles = problem.heads_kv * count_tiles(problem.batch, problem.rows_k, problem.packed_k, tile_rows)
-    parts = _parts(problem, tiles, sms)
+    parts = _parts(problem, tiles, tile_rows, sms)
     convoy = ceil_div(mean_rows_k(problem), tile_rows * CONVOYS) or 1
     order = Order(problem.heads_kv * parts, tile_rows, convoy, _tail(problem, sms), _across(problem))
     left, right = _window(problem)
@@ -192,9 +192,10 @@ def _divisors(group: int) -> Iterator[int]:
     return (heads for heads in range(min(group, ROWS), 0, -1) if group % heads == 0)
 
 
-def _parts(problem: Problem, tiles: int, sms: int) -> int:
+def _parts(problem: Problem, tiles: int, tile_rows: int, sms: int) -> int:
     """Into how many each tile of keys is split, where whole ones would leave SMs idle."""
-    rows = mean_rows_q(problem) * (problem.heads // problem.heads_kv)
+    reach = min(sum(_window(problem)), problem.chunk or MAX_ROWS) + tile_rows
+    rows = min(mean_rows_q(problem), reach) * (problem.heads // problem.heads_kv)  # that a tile walks
     most = max(min(rows // MIN_PART_ROWS, ceil_div(FULL_WAVES * sms, tiles)), 1)
     if _is_triangular(problem):  # the longest tile is twice the mean
         return max(min(math.ceil(2 * sms / tiles - SLACK), most), 1)

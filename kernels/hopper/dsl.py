@@ -96,11 +96,6 @@ def load_or(address: Int64, default: Any, wanted: Boolean, fresh: bool = False) 
     return ptx(f"@$2 ld{'.relaxed.gpu' * fresh}.global.b32 $0, [$1];", address, wanted, updates=[default])[0]
 
 
-def prefetch(address: Int64, size: Int32, wanted: Boolean) -> None:
-    """Brings bytes as far as L2. Their address and number are multiples of 16."""
-    ptx("@$2 cp.async.bulk.prefetch.L2.global [$0], $1;", address, size, wanted)
-
-
 def store_global(address: Int64, words: Sequence[Int32], wanted: Boolean) -> None:
     ptx(f"@$1 st.global.v{len(words)}.b32 [$0], {vector(2, len(words))};", address, wanted, *words)
 
