@@ -1,6 +1,7 @@
 """What a kernel computes (Variant) and how (Tiling). Together they are its cache key."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from flash3.kernels.quant.format import DEPTH, KEY_BLOCK
 
@@ -19,12 +20,14 @@ BARRIER_BYTES = 16  # of one stage of a ring
 SCALE_BYTES = 16  # the two scales of a block of 8-bit keys, padded to the least that TMA copies
 EXP_GROUP = 16  # scores among which polynomial_exps are spread
 ONES = 8  # columns of ones after those of V, so that the product with P also sums P's rows
+OFFSET_BYTES = 16  # of a value that the tensor cores subtract from a column
 DS_BUFFERS = 3  # of a sweep with a shared dQ
 FUSED_ROWS = 2 * ROWS  # keys in its tile
 OPENING_WARPS = 16  # in a CTA of the pass before it
 WARP_ROWS = 16  # of a warpgroup's 64, those that one warp holds
 WIDENER_REGISTERS = 56
-RELAY_BYTES = 128 * 80  # a latent step's weights and softmax state, from one consumer to the other
+RELAY_WORD_BYTES = 4 * 128  # of a word from each thread of one consumer to the same thread of another
+LATENT_WORDS = 20  # that a latent step so relays: its weights and the softmax's state
 SLAB = 16  # rows of the workspace for split results are handed out this many at a time
 ROW_STATISTICS = 4  # floats of such a row besides its values: an LSE and an excess at each level of a merge
 SLABS_PER_CONSUMER = ROWS // SLAB  # so the workspace has one tile for each consumer on the card
@@ -33,6 +36,7 @@ SPARE_REGISTERS = 8  # the least that a consumer needs besides its matrices
 # A packed tensor has rows before its first sequence and after its last. They count as two more
 # sequences, of which no row is used, so that their outputs are zeroed like any other padding.
 MARGINS = 2
+DRAWN, FIRST_DEALT, ALL_DEALT = range(3)  # which tickets go by a CTA's index, and so wait for no atomic
 
 
 def tile_bytes(rows: int, columns: int) -> int:
@@ -40,9 +44,8 @@ def tile_bytes(rows: int, columns: int) -> int:
     return rows * -(-columns // PANEL) * PANEL * 2
 
 
-def statistics_bytes(queries: int) -> int:
-    """Shared memory of a block's statistics in the backward pass: three floats a query, and a flag."""
-    return 3 * 4 * queries + 16
+def relay_bytes(words: int) -> int:
+    return words * RELAY_WORD_BYTES + BARRIER_BYTES
 
 
 def _widths(block: int, grain: int) -> tuple[int, ...]:
@@ -129,6 +132,7 @@ class Tiling:
     q_in_registers: bool = False  # QK reads Q from registers, which spares shared-memory bandwidth
     stage_output: bool = False  # O leaves through shared memory and TMA, not straight from registers
     streaming: bool = False  # Q and a staged O, which are touched once, are the first to leave L2
+    ascending: bool = False  # a tile takes its first keys first, so that a head's tiles read them together
     pingpong: bool = True  # warpgroups take turns on the tensor cores
     overlap: bool = True  # a warpgroup's softmax runs beside its own PV product
     lazy_rescale: bool = True  # O is rescaled only when a row's maximum has grown 256-fold
@@ -136,6 +140,7 @@ class Tiling:
     tensor_sums: bool = False  # the tensor cores sum P's rows, as they always do in 8 bits
     polynomial_exps: int = 0  # of every 16 exponentials, those that FMAs compute in place of the special unit
     prefetch: bool = False  # a CTA asks L2 for its first blocks of a cache while the previous kernel ends
+    skips_idle_rows: bool = False  # on a cache, a warp takes no exponentials for 8 rows that hold no query
     e4m3_stages: int = 2  # depth of the rings in which the blocks of an e4m3 cache wait to be widened
     # Turning these off goes back up the family's history.
     specialised: bool = True  # warps of their own load K and V, and not a consumer
@@ -148,6 +153,10 @@ class Tiling:
     def widths(self) -> tuple[int, ...]:
         """The widths that a step comes in, narrowest first."""
         return _widths(self.block_keys, self.narrow_keys)
+
+    def nth_block(self, left: Any, blocks: Any) -> Any:
+        """Which of a tile's blocks a step takes, if so many are left after it."""
+        return blocks - 1 - left if self.ascending else left
 
     def row_groups(self, variant: Variant) -> int:
         """Tiles of 64 queries in a work item. A latent O is so wide that the consumers share one."""
@@ -187,7 +196,7 @@ class Tiling:
         if variant.cache == "e4m3":
             narrow = (tile_bytes(keys, dim // 2) + BARRIER_BYTES for dim in (variant.dim, variant.dim_v))
             total += self.e4m3_stages * sum(narrow)
-        total += (RELAY_BYTES + BARRIER_BYTES) * (variant.cache == "latent")
+        total += relay_bytes(LATENT_WORDS) * (variant.cache == "latent")
         return (
             total + QUEUE_BYTES + SERVING_BYTES * bool(variant.cache) + SPARSE_BYTES * variant.features.sparse
         )
@@ -233,6 +242,10 @@ class Tiling:
             "deferred_division=False needs lazy_rescale=False and tensor_sums=False": self.deferred_division
             or not (self.lazy_rescale or self.tensor_sums),
         }
+        if self.ascending:
+            plain = self.specialised and not (variant.format or variant.cache or variant.features.sparse)
+            demands["ascending needs specialised, 16 bits, and no cache, boolean mask or block mask"] = plain
+            demands["ascending needs narrow_keys=0"] = len(self.widths) == 1
         if variant.format or variant.cache or variant.features.sparse:
             demands["8 bits, caches and boolean or block masks need specialised and deferred_division"] = (
                 self.specialised and self.deferred_division
@@ -270,22 +283,35 @@ class Sweep:
     sweep computes dq too, it adds its part of it to a float32 workspace.
     """
 
-    gradients: str  # of q, k and v: "q", "k", "v", "kv" or "qkv"
+    gradients: str  # of q, k and v: "q", "kv" or "qkv"
     warpgroups: int = 2
     block: int = 64  # rows of the walked side a step
     narrow: int = 0  # a step shrinks to a multiple of this where the mask allows; 0 keeps it whole
     stages: int = 2
     owned_stages: int = 1
-    owned_in_registers: bool = False
+    held: tuple[int, int] = (0, 0)  # columns of each owned operand that are kept in registers too
+    paired: bool = False  # the two warpgroups share 64 keys: one sums dV, and the other dK
     stage_output: bool = False
     pingpong: bool = True
     greedy: bool = False  # consumers take 8 more registers from the producer
     preload: bool = False  # statistics are read while the product that they go with is still running
+    tensor_deltas: bool = False  # the tensor cores subtract delta from dP, and no thread reads it
+
+    def __post_init__(self) -> None:
+        assert not (self.paired and (self.pingpong or self.stage_output)), "a pair has no turns or staging"
+
+    @property
+    def row_groups(self) -> int:
+        """Tiles of 64 rows in a work item."""
+        return 1 if self.paired else self.warpgroups
 
     @property
     def owned_rings(self) -> int:
-        """One to a warpgroup, so that none waits for another's rows. A shared dQ needs all rows, though."""
-        return 1 if self.shares_dq else self.warpgroups
+        """One to a row group, so that none waits for another's rows. A shared dQ needs all rows, though."""
+        return 1 if self.shares_dq else self.row_groups
+
+    def holds_all(self, variant: Variant) -> bool:
+        return self.held[0] >= variant.dim and self.held[1] >= variant.dim_v
 
     @property
     def owns_keys(self) -> bool:
@@ -296,12 +322,9 @@ class Sweep:
         return self.gradients == "qkv"
 
     @property
-    def needs_ds(self) -> bool:
-        return self.gradients != "v"
-
-    @property
-    def needs_p(self) -> bool:
-        return "v" in self.gradients
+    def statistics_bytes(self) -> int:
+        """Of a block of queries: an LSE, an offset and a delta for each, and a flag."""
+        return self.block * (8 + (OFFSET_BYTES if self.tensor_deltas else 4)) + 16
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -315,13 +338,14 @@ class Sweep:
         return self.block if variant.dim > PANEL else self.block // 2
 
     def shared_bytes(self, variant: Variant) -> int:
-        rows = self.warpgroups * ROWS
+        rows = self.row_groups * ROWS
         score, value = tile_bytes(rows, variant.dim), tile_bytes(rows, variant.dim_v)
         walked = tile_bytes(self.block, variant.dim) + tile_bytes(self.block, variant.dim_v)
-        total = self.owned_stages * (score + self.needs_ds * value)
-        total += self.stages * (walked + self.owns_keys * statistics_bytes(self.block))
-        total += self.stage_output * (self.needs_ds * score + self.needs_p * value)
+        total = self.owned_stages * (score + value)
+        total += self.stages * (walked + self.owns_keys * self.statistics_bytes)
+        total += self.stage_output * (score + self.owns_keys * value)
         total += self.shares_dq * DS_BUFFERS * tile_bytes(self.block, rows)
         total += (self.stages + self.owned_stages * self.owned_rings + self.shares_dq) * BARRIER_BYTES
+        total += self.paired * relay_bytes(self.block // 2)
         total += VERDICT_BYTES * self.finds_residues(variant)
         return total + QUEUE_BYTES + SPARSE_BYTES * variant.features.sparse

@@ -13,11 +13,13 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
+from flash3.kernels.config import DRAWN, FIRST_DEALT
 from flash3.kernels.hopper.dsl import ceil_div, divide, global_array, jit, registers, select
 from flash3.kernels.sequence import Sequences
 
 WARP = 32
 NO_TICKET = 2**31 - 1
+MOST_TICKETS = 2**30 - 1  # totals stop here, which only sequences that overlap can reach
 
 # What a sequence adds to each total, tickets first, and a note that is kept for it.
 Sizes = Callable[[Int32], tuple[list[Int32], Int32]]
@@ -30,6 +32,7 @@ class Order(NamedTuple):
     tail_tiles: Int32  # more balance better, but spread over more units than L2 may hold
     across: Int32  # whether a padded batch goes out a head at a time, which keeps that head's bias in L2
     backwards: Int32  # whether a run's units go out last first, to meet what the launch before left in L2
+    dealing: Int32  # DRAWN, FIRST_DEALT or ALL_DEALT
 
 
 class Assignment(NamedTuple):
@@ -74,10 +77,9 @@ class Tally:
         for i, amount in enumerate(amounts):
             total = select(self.first[0] + lane < count, amount, 0)
             for distance in (1, 2, 4, 8, 16):
-                total += select(
-                    lane >= distance, cute.arch.shuffle_sync_up(total, distance, mask_and_clamp=0), 0
-                )
-            self.totals[i] = passed[i] + total
+                before = cute.arch.shuffle_sync_up(total, distance, mask_and_clamp=0)
+                total = cutlass.min(total + select(lane >= distance, before, 0), MOST_TICKETS)
+            self.totals[i] = cutlass.min(passed[i] + total, MOST_TICKETS)
 
 
 def _of_lane(values: cute.Tensor, lane: Int32 | int) -> list[Int32]:
@@ -86,7 +88,8 @@ def _of_lane(values: cute.Tensor, lane: Int32 | int) -> list[Int32]:
 
 @dataclass(frozen=True)
 class Schedule:
-    """One warp of each CTA runs this. Tickets come from a counter that is zero between launches."""
+    """One warp of each CTA runs this. Tickets that are not dealt come from a counter, which is zero between
+    launches. Dealing saves a CTA a trip to L2, but one that starts late then holds work up."""
 
     order: Order
     sequences: Sequences
@@ -94,6 +97,7 @@ class Schedule:
     tally: Tally
     # Under a causal mask the longest tile of keys is the first, and of queries the last.
     ascending: Constexpr[bool]
+    claims: cute.Tensor = field(default_factory=lambda: registers(1, Int32, 0))
 
     @classmethod
     def create(
@@ -125,6 +129,15 @@ class Schedule:
 
     @jit
     def draw(self) -> Int32:
+        dealing, first = self.order.dealing, self.claims[0] == 0
+        ticket = select(first, cute.arch.block_idx()[0], NO_TICKET)
+        if (dealing == DRAWN) | ((dealing == FIRST_DEALT) & ~first):
+            ticket = self.count_off() + select(dealing == DRAWN, 0, cute.arch.grid_dim()[0])
+        self.claims[0] = 1
+        return ticket
+
+    @jit
+    def count_off(self) -> Int32:
         ticket = Int32(0)
         if cute.arch.lane_idx() == 0:
             ticket = cute.arch.atomic_add(global_array(self.counter, Int32).iterator, Int32(1))
@@ -152,21 +165,7 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class OneTile(Schedule):
-    """Not persistent: the grid has a CTA for each ticket, which takes no other."""
-
-    claims: cute.Tensor = field(default_factory=lambda: registers(1, Int32, 0))
-
-    def draw(self) -> Int32:
-        self.claims[0] += 1
-        return select(self.claims[0] == 1, cute.arch.block_idx()[0], NO_TICKET)
-
-    def reset(self, ticket: Int32, end: Int32) -> None:
-        """The counter is never used."""
-
-
-@dataclass(frozen=True)
-class OneUnit(OneTile):
+class OneUnit(Schedule):
     """As in the first FlashAttention: the grid has a CTA for each unit, which takes all of its tiles."""
 
     def claim(self) -> Assignment:

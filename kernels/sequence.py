@@ -54,6 +54,10 @@ class Sequences:
         return self.cu_seqlens != 0
 
     @property
+    def uniform(self) -> Boolean:
+        return (self.cu_seqlens | self.seqused) == 0
+
+    @property
     def count(self) -> Int32:
         return self.batch + select(self.packed, MARGINS, 0)
 

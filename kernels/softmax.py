@@ -89,6 +89,7 @@ class Softmax:
     total: cute.Tensor  # this thread's share of the sum of weights
     rescale: cute.Tensor  # what O must be multiplied by
     needs_lse: Boolean  # which the tensor cores' sums are too coarse for, as they add the rounded weights
+    busy: cute.Tensor  # whether any thread of the warp has a query in each of the two rows
     tiling: Constexpr[Tiling]
 
     @staticmethod
@@ -103,6 +104,7 @@ class Softmax:
             total=registers(2, Float32, 0),
             rescale=registers(2, Float32, 0),
             needs_lse=needs_lse,
+            busy=registers(2, Int32, 1),
             tiling=tiling,
         )
 
@@ -183,19 +185,23 @@ class Softmax:
 
     @jit
     def _exponentiate(self, s: Accumulator) -> None:
-        if cutlass.const_expr(not self.tiling.tensor_sums):
+        if cutlass.const_expr(self.tiling.skips_idle_rows):
+            for half in cutlass.range_constexpr(2):
+                if self.busy[half] != 0:
+                    self._weigh(s, adds=True, halves=[half])
+        elif cutlass.const_expr(not self.tiling.tensor_sums):
             self._weigh(s, adds=True)
         elif self.needs_lse:
             self._weigh(s, adds=True)
         else:
             self._weigh(s, adds=False)
 
-    def _weigh(self, s: Accumulator, adds: bool) -> None:
+    def _weigh(self, s: Accumulator, adds: bool, halves: Sequence[int] = HALVES) -> None:
         """Left alone, ptxas issues all the FMAs first, and then waits on the exponential unit with nothing to
         do. With `paced`, each group of scores is made to depend on the group before the last."""
         tiling = self.tiling
         done: list[Float32] = []
-        for half in HALVES:
+        for half in halves:
             offset, weights = self.offset[half], []
             for i, score in enumerate(s.row(half)):
                 if tiling.paced and i % PACE == 0 and len(done) >= PACE:
@@ -265,7 +271,7 @@ def recompute(s: Accumulator, scale: Float32, offsets: list[Float32]) -> None:
     s.assign([exp2(score * scale - offset) for score, offset in zip(s.values(), offsets, strict=True)])
 
 
-def score_gradient(dp: Accumulator, p: Accumulator, deltas: list[Float32], keep_scale: Float32) -> None:
+def score_gradient(dp: Accumulator, p: list[Float32], deltas: list[Float32], keep_scale: Float32) -> None:
     """Turns dP into dS = P (dP - delta). Dropout scales the dP of the weights that it keeps."""
-    terms = zip(p.values(), dp.values(), deltas, strict=True)
+    terms = zip(p, dp.values(), deltas, strict=True)
     dp.assign([probability * (gradient * keep_scale - delta) for probability, gradient, delta in terms])

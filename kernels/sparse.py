@@ -117,7 +117,7 @@ class Sparse:
         for group in range(self.groups):
             row = work.position + group * self.partition.packing.positions
             for i in range(0, self.block, CELL):
-                inside = (step >= 0) & (row < work.used) & (column + i < work.end)
+                inside = (step >= 0) & (row < work.stop) & (column + i < work.end)
                 state = self._state(work.sequence, head, row, column + i, inside)
                 live, tested = live | (state != 0), tested | ((rank == group) & (state & ALL == 0))
         return Int32(cute.arch.vote_ballot_sync(live)), Int32(cute.arch.vote_ballot_sync(tested))

@@ -61,7 +61,7 @@ class Work:
     position: Int32
     lead: Int32  # the warpgroup that takes the first rows
     start: Int32  # the sequence's Span on the owned side
-    rows: Int32
+    rows: Int32  # which may be cut off where the tile ends
     used: Int32
     walked_start: Int32  # and on the walked side
     walked_used: Int32
@@ -83,16 +83,16 @@ class Work:
 
     def share(self, rank: Int32 | int, partition: Partition) -> Share:
         position = self.position + rank * partition.packing.positions
-        used = cutlass.min(self.used - position, partition.packing.positions)
+        used = cutlass.min(self.stop - position, partition.packing.positions)
         band = partition.window.band(position, self.used, self.walked_used)
         return Share(Int32(rank), position, position < self.rows, used, band, *band.reach(used))
 
     def fills(self, count: int, packing: Packing) -> Boolean:
         """Whether every warpgroup has rows in use. If not, they are not worth keeping in step."""
-        return self.position + (count - 1) * packing.positions < self.used
+        return self.position + (count - 1) * packing.positions < self.stop
 
     def source(self, share: Share, head: Int32) -> Box:
-        return Box(self.sequence, self.start + share.position, head, self.start + self.used)
+        return Box(self.sequence, self.start + share.position, head, self.start + self.stop)
 
     def target(self, share: Share) -> Box:
         """Unlike a source it takes in the unused rows, which are to be zeroed."""
@@ -100,6 +100,11 @@ class Work:
 
     def block(self, column: Int32, head: Int32) -> Box:
         return Box(self.sequence, self.walked_start + column, head, self.walked_start + self.end)
+
+    @property
+    def stop(self) -> Int32:
+        """The end of the positions that are both in use and this item's."""
+        return cutlass.min(self.used, self.rows)
 
 
 @dataclass(frozen=True)
@@ -130,6 +135,8 @@ class Dispatcher:
         valid, sequence, unit, tile = self.schedule.claim()
         sequence = select(valid, sequence, 0)
         owned, walked = self.schedule.sequences.span(sequence), self.walked.span(sequence)
+        end = (tile + 1) * self.partition.order.tile_rows  # which may leave some warpgroups without rows
+        owned = owned._replace(rows=cutlass.min(owned.rows, end))
         return self.describe(Assignment(valid, sequence, unit, tile), owned, walked)
 
     def describe(self, assignment: Assignment, owned: Span, walked: Span) -> Work:

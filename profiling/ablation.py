@@ -80,7 +80,7 @@ def entries(case: Case) -> Iterator[Entry]:
     """Every 16-bit kernel has the tile sizes and rings of the table's."""
     shipped = tuning.default_of(case)[1]
     off: dict[str, Any] = dict.fromkeys(LADDER.values(), False)
-    tiling, base = replace(shipped, **off, tensor_sums=False, polynomial_exps=0), FIRST
+    tiling, base = replace(shipped, **off, tensor_sums=False, polynomial_exps=0, ascending=False), FIRST
     yield Entry(STANDARD, None, None)
     yield Entry(FIRST, STANDARD, tiling)
     for name, switch in LADDER.items():

@@ -7,7 +7,9 @@ from itertools import chain, zip_longest
 from flash3.kernels.config import STEP, Tiling, Variant
 
 # The switches that serve the ablation are left alone, and so is lazy_rescale, which always wins.
-SWITCHES = ("pingpong", "stage_output", "q_in_registers", "paced", "tensor_sums", "streaming", "overlap")
+SWITCHES = (
+    "pingpong", "stage_output", "q_in_registers", "paced", "tensor_sums", "streaming", "overlap", "ascending",
+)  # fmt: skip
 
 
 def neighbourhood(start: Tiling, variant: Variant) -> Iterator[Tiling]:

@@ -73,7 +73,7 @@ def changed(tiling: Tiling, changes: str) -> Tiling:
     return tiling
 
 
-def call_of(case: Case, inputs: Inputs, tiling: Tiling, precision: str | None = None) -> Call:
+def call_of(case: Case, inputs: Inputs, tiling: Tiling | None, precision: str | None = None) -> Call:
     """The public forward call. In 8 bits its operands are quantised beforehand."""
     attend = (
         ours_quantized(case, inputs, precision, tiling=tiling)
@@ -107,7 +107,12 @@ def race(
     The fastest of many noisy times is likely a lucky one, so the final's are measured afresh.
     """
     inputs = [case.inputs() for case in cases]
-    calls = {x: [call_of(*each, x, precision) for each in zip(cases, inputs, strict=True)] for x in tilings}
+    calls = {  # the default goes unnamed, as a call then may narrow its tiles
+        x: [
+            call_of(*each, None if x == default else x, precision) for each in zip(cases, inputs, strict=True)
+        ]
+        for x in tilings
+    }
     references = [Reference(*each, Direction.FORWARD) for each in zip(cases, inputs, strict=True)]
     audits = {x: _worst_audit(calls[x], cases, references, precision) for x in tilings}
 

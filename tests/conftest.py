@@ -1,4 +1,5 @@
 import os
+import zlib
 from unittest.mock import Mock
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from flash3 import dispatch
-from flash3.hopper import tiling
+from flash3.hopper import tiling, waves
 from tests.cases import GPU, HOPPER
 
 settings.register_profile(
@@ -44,6 +45,14 @@ def _seed_and_share_the_gpu():
     yield
     if torch.cuda.memory_reserved() > 2**29:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def _half_take_whole_tiles(request, monkeypatch):
+    """Small inputs get narrow tiles, and would never try several warpgroups on one."""
+    if HOPPER and zlib.crc32(request.node.nodeid.encode()) % 2 and "keeps_widths" not in request.keywords:
+        monkeypatch.setattr(waves, "GAIN", 0)
+        monkeypatch.setattr(dispatch, "_plans", {})
 
 
 @pytest.fixture(

@@ -19,7 +19,7 @@ CAUSAL = {"causal": True}
 # Each is large enough for its launches to share the card throughout.
 SHARING = {
     "two sweeps": (lambda: dense(24, 300, heads=8, dim=128), CAUSAL),
-    "three sweeps": (lambda: dense(12, 400, heads=4, heads_kv=2, dim=256), CAUSAL),
+    "a paired sweep": (lambda: dense(12, 400, heads=4, heads_kv=2, dim=256), CAUSAL),
     "packed sweeps": (lambda: ragged(packed([330, 0, 41, 700] * 5, after=9), heads=8, dim=128), CAUSAL),
     "bookends": (lambda: dense(15, 1030, heads=10, dim=64), {}),
     "packed bookends": (
@@ -39,7 +39,7 @@ def chain_of(batch, rows_q, rows_k, heads, group, dim, causal=False, packed=Fals
         window=(None, 0 if causal else None),
     )
     variant = attention_variant(problem)
-    return chain.chain(problem, variant, tiling.backward_sweeps(variant, problem), sms)
+    return chain.chain(problem, variant, tiling.backward_sweeps(variant, problem, sms), sms)
 
 
 @settings(max_examples=300)
@@ -64,6 +64,7 @@ def test_every_launch_gets_ctas_and_only_the_first_waits(**sizes):
     assert cut.ctas <= sizes["sms"]
     if place.rounds:
         assert 1 <= place.stayers <= cut.ctas
+        assert 1 <= place.warps <= OPENING_WARPS
 
 
 def test_tiles_of_keys_are_split_only_where_they_walk_far():

@@ -103,6 +103,10 @@ def faults(kernel, sass):
         found["lacks"] = ", ".join(missing)
     if waits > 0.75 * wgmma:  # when ptxas cannot pipeline WGMMAs, it waits after each
         found["serialised"] = f"{waits} waits for {wgmma} WGMMAs"
+    if isinstance(kernel, Forward) and kernel.tiling.overlap:
+        beside_pv = re.search(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", sass, re.DOTALL)
+        if beside_pv and beside_pv[1].count("MUFU.EX2") < kernel.tiling.block_keys // 4:
+            found["exposed"] = "the exponentials wait for PV"
     return found
 
 

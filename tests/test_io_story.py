@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import flash3
 from flash3 import dispatch
-from flash3.profiling import capture, command, nsight, peers
+from flash3.profiling import capture, command, nsight, peers, tuning
 from flash3.profiling.traffic import target
 from flash3.profiling.traffic.model import FLASH3, STANDARD, Model
 from flash3.profiling.traffic.report import size_label
@@ -103,7 +103,9 @@ def test_ncu_is_asked_for_nothing_that_replays_or_recompiles(card):
 def test_the_tile_is_the_one_that_the_call_gets(card, dim):
     model = measured("--dim", str(dim))[1].model
     assert (model.dim, model.sms) == (dim, 114)
-    assert f"a tile is {model.tile_rows} rows" in flash3.explain(*target.one_head(4096, dim).inputs()[:3])
+    case = target.one_head(4096, dim)
+    explained = flash3.explain(*case.inputs()[:3], tiling=tuning.default_of(case)[1])
+    assert f"a tile is {model.tile_rows} rows" in explained
 
 
 @pytest.mark.parametrize("only_when_profiled", [False, True])

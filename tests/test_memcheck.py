@@ -16,7 +16,7 @@ import torch
 
 import flash3
 from flash3 import dispatch
-from flash3.hopper import tiling
+from flash3.hopper import tiling, waves
 from flash3.problem import E4M3
 from tests import serving, terms
 from tests.cases import compute, dense, int32
@@ -30,6 +30,12 @@ pytestmark = pytest.mark.backward
 @contextmanager
 def fusing():
     with patch.object(tiling, "FUSED_FROM", 0), patch.object(dispatch, "_plans", {}):
+        yield
+
+
+@contextmanager
+def whole_tiles():
+    with patch.object(waves, "GAIN", 0), patch.object(dispatch, "_plans", {}):
         yield
 
 
@@ -105,6 +111,8 @@ def launch_each_kind():
     """Once each, with enough tiles that some CTAs take several."""
     for dim in (64, 128, 256):
         compute(awkward(dim=dim), True, causal=True)
+        with whole_tiles():
+            compute(awkward(dim=dim), False, causal=True)
     case = awkward(dim=128)
     with fusing():
         compute(case, True, causal=True)
@@ -180,7 +188,8 @@ def test_each_kind_of_kernel_is_watched(loaded, monkeypatch):  # noqa: F811
     variants = [kernel.variant for kernel in loaded if hasattr(kernel, "variant")]
     assert {x.format or x.cache for x in variants} == {"", "e4m3", "int8", "plain", "latent"}
     assert {x.e4m3_queries for x in variants if x.cache == "e4m3"} == {False, True}
-    assert {x.sweep.gradients for x in loaded if hasattr(x, "sweep")} == {"q", "k", "v", "kv", "qkv"}
+    assert {x.sweep.gradients for x in loaded if hasattr(x, "sweep")} == {"q", "kv", "qkv"}
+    assert any(x.sweep.paired for x in loaded if hasattr(x, "sweep"))
 
 
 if __name__ == "__main__":

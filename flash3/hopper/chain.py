@@ -9,15 +9,26 @@ from typing import NamedTuple
 
 from flash3.hopper import plan
 from flash3.hopper.plan import Cut, ceil_div
-from flash3.kernels.config import OPENING_WARPS, PANEL, WARP_ROWS, Sweep, Variant
+from flash3.kernels.config import (
+    ALL_DEALT,
+    FIRST_DEALT,
+    FUSED_ROWS,
+    OPENING_WARPS,
+    PANEL,
+    WARP_ROWS,
+    Sweep,
+    Variant,
+)
 from flash3.problem import Problem
 
 CLOSING_WARPS = 24  # an SM
 LARGE = 2**22  # elements of Q, from which a pass's tensors outgrow L2
-SIDE_BY_SIDE_KEYS = {2: 600, 3: 320}  # by the number of sweeps: the most keys a query sees where DRAM binds
+SIDE_BY_SIDE_KEYS = 600  # the most keys a query sees where DRAM binds
 TENSOR_KEYS = 150  # reading or writing a row takes as long as one product with this many keys
-BOOKEND_KEYS = 80  # and both bookends take as long as the fused sweep does for this many
-DV_COST = 0.85  # of a sweep for dV alone, for its work, as it has the widest steps
+BOOKEND_KEYS = 80  # and on one SM, both bookends take as long as the fused sweep does for this many
+EXPOSED_KEYS = 200  # or for this many, if they have the card to themselves and it waits
+BRISK_WARPS = 10  # of the first bookend on an SM. More take longer than the sweep does to start
+MIN_SPARED = 3  # SMs. Bookends that need fewer are too brief to be worth any
 MAX_STRETCH = 1.1  # of the fused sweep, by the SMs that it leaves to the bookends
 
 
@@ -26,6 +37,7 @@ class Place(NamedTuple):
 
     number: int
     joins: int
+    warps: int = 0
     rounds: int = 0
     stayers: int = 0
 
@@ -36,35 +48,33 @@ class Chain(NamedTuple):
 
 
 def chain(problem: Problem, variant: Variant, sweeps: tuple[Sweep, ...], sms: int) -> Chain:
-    keys = plan.cut_keys(problem, sweeps[-1].warpgroups, sms)
+    keys = plan.cut_keys(problem, sweeps[-1].row_groups, sms)
     if sweeps[0].shares_dq:
         return Chain(_around(problem, keys, sms), keys.packing[2])
-    cuts = [plan.cut_queries(problem, sweeps[0].warpgroups, sms), *[keys] * (len(sweeps) - 1)]
-    if _dram_binds(problem, variant, sweeps):
-        *firsts, last = (_narrowed(*each) for each in zip(cuts, _shares(problem, sweeps), strict=True))
-        cuts = [*firsts, last._replace(ctas=keys.ctas)]  # which takes over the SMs that the others leave
-    else:  # each starts on what the one before has left in L2
-        cuts = [cut.turned(i % 2 == 0) for i, cut in enumerate(cuts)]
+    queries = plan.cut_queries(problem, sweeps[0].warpgroups, sms).dealt(FIRST_DEALT)
+    if _dram_binds(problem, variant):  # the second also takes over the SMs that the first leaves
+        share = _share_of_dq(problem)
+        queries, keys = _narrowed(queries, share), _narrowed(keys, 1 - share)._replace(ctas=keys.ctas)
+    else:  # the second starts on what the first has left in L2
+        queries = queries.turned()
     joins = not variant.features.bias  # a delta does not tell that the row's residue is ready
-    return Chain([(cut, Place(i, int(joins and i > 0))) for i, cut in enumerate(cuts)], keys.packing[2])
+    return Chain([(queries, Place(0, 0)), (keys, Place(1, int(joins)))], keys.packing[2])
 
 
-def _dram_binds(problem: Problem, variant: Variant, sweeps: tuple[Sweep, ...]) -> bool:
-    """Side by side, sweeps find in L2 what another has just read. At one panel that gains nothing."""
-    short = plan.mean_keys_seen(problem) <= SIDE_BY_SIDE_KEYS[len(sweeps)]
+def _dram_binds(problem: Problem, variant: Variant) -> bool:
+    """Side by side, sweeps find in L2 what the other has just read. At one panel that gains nothing."""
+    short = plan.mean_keys_seen(problem) <= SIDE_BY_SIDE_KEYS
     return short and _is_large(problem) and variant.dim > PANEL and not variant.features
 
 
-def _shares(problem: Problem, sweeps: tuple[Sweep, ...]) -> list[float]:
-    """Of the pass's time, from each sweep's products and the tensors that it reads and writes."""
+def _share_of_dq(problem: Problem) -> float:
+    """Of the pass's time, from each sweep's products and the tensors that it reads and writes, in Qs."""
     keys = problem.heads_kv * plan.mean_rows_k(problem) / (problem.heads * plan.mean_rows_q(problem))
-    costs = []
-    for sweep in sweeps:
-        products = 1 + 2 * sweep.needs_ds + sweep.needs_p
-        tensors = 2 + products * keys if sweep.owns_keys else 4 + 2 * keys  # in units of Q
-        work = products * plan.mean_keys_seen(problem) + tensors * TENSOR_KEYS
-        costs.append(work * (1 if sweep.needs_ds else DV_COST))
-    return [cost / sum(costs) for cost in costs]
+    dq, dkv = (
+        products * plan.mean_keys_seen(problem) + tensors * TENSOR_KEYS
+        for products, tensors in ((3, 4 + 2 * keys), (4, 2 + 4 * keys))
+    )
+    return dq / (dq + dkv)
 
 
 def _narrowed(cut: Cut, share: float) -> Cut:
@@ -77,24 +87,38 @@ def _around(problem: Problem, keys: Cut, sms: int) -> list[tuple[Cut, Place]]:
     spared = _spared(problem, keys, sms)
     rows = WARP_ROWS * (1 + _is_large(problem))  # a small pass needs more tickets to fill the card
     opening, closing = (plan.cut_rows(problem, rows, x * sms) for x in (OPENING_WARPS, CLOSING_WARPS))
-    ctas = ceil_div(opening.ctas, OPENING_WARPS)
+    warps = _opening_warps(opening.ctas, -_tickets(problem, keys) % sms, sms)
+    ctas = ceil_div(opening.ctas, warps)
     rounds = problem.heads // problem.heads_kv  # enough for the sweep's first wave, which walks whole groups
+    fits = closing.ctas < CLOSING_WARPS * sms and not problem.packed_q  # there is a warp for each ticket
     return [
-        (opening._replace(ctas=ctas), Place(0, 0, rounds, min(spared or ctas, ctas))),
-        (keys._replace(ctas=min(keys.ctas, sms - spared)), Place(1, 1)),
-        (closing, Place(2, 1)),
+        (opening._replace(ctas=ctas), Place(0, 0, warps, rounds, min(spared or ctas, ctas))),
+        (keys._replace(ctas=min(keys.ctas, sms - spared)).dealt(FIRST_DEALT), Place(1, 1)),
+        (closing.dealt(ALL_DEALT) if fits else closing, Place(2, 1)),
     ]
 
 
+def _opening_warps(items: int, idle: int, sms: int) -> int:
+    """Of each CTA. A sweep's CTA must wait for an SM that holds one, so they keep to as many as its last
+    wave leaves idle if they can do so briskly, and otherwise spread out to end soon."""
+    return ceil_div(items, idle if items <= idle * BRISK_WARPS else sms)
+
+
 def _spared(problem: Problem, keys: Cut, sms: int) -> int:
-    """SMs on which the bookends run beside the sweep: all that it can do without in so many whole waves."""
-    wanted = sms * BOOKEND_KEYS // (plan.mean_keys_seen(problem) + BOOKEND_KEYS)
-    tiles = keys.order.units * plan.count_tiles(
-        problem.batch, problem.rows_k, problem.packed_k, keys.order.tile_rows
-    )
-    waves = ceil_div(tiles, sms - wanted)
-    pays = _is_large(problem) and wanted > sms // 32 and waves <= MAX_STRETCH * ceil_div(tiles, sms)
-    return sms - ceil_div(tiles, waves) if pays else 0
+    """SMs on which the bookends run beside the sweep."""
+    seen, tickets = plan.mean_keys_seen(problem), _tickets(problem, keys)
+    wanted = ceil_div(sms * BOOKEND_KEYS, seen + BOOKEND_KEYS)
+    if not (_is_large(problem) and MIN_SPARED <= wanted <= sms // 4 and tickets >= 2 * sms):
+        return 0
+    if plan.is_triangular(problem):
+        return wanted + 1
+    waves = ceil_div(tickets, sms - wanted)  # tiles are alike: it spares all that so many whole waves allow
+    pays = waves / ceil_div(tickets, sms) <= min(MAX_STRETCH, 1 + EXPOSED_KEYS / seen)
+    return sms - ceil_div(tickets, waves) if pays else 0
+
+
+def _tickets(problem: Problem, keys: Cut) -> int:
+    return plan.count_key_tiles(problem, FUSED_ROWS) * keys.packing[2]
 
 
 def _is_large(problem: Problem) -> bool:

@@ -41,7 +41,7 @@ class HopperPath:
     def __init__(self, problem: Problem) -> None:
         plan.check_rows(problem)
         self.problem = problem
-        self.card = torch.cuda.get_device_properties(problem.device)
+        self.sms = torch.cuda.get_device_properties(problem.device).multi_processor_count
         self.variant = attention_variant(problem)
         self.tiling = problem.tiling or tiling.forward_tiling(self.variant, problem.sliding)
         self.tiling.check(self.variant)
@@ -49,9 +49,9 @@ class HopperPath:
         self._backwards: dict[bool, Callable[..., Gradients]] = {}  # without a bias's gradient, and with it
 
     def describe(self) -> str:
-        cut = plan.cut_forward(self.problem, self.tiling, self.card.multi_processor_count)
+        cut = plan.cut_forward(self.problem, self.tiling, self.sms)
         source = "as given" if self.problem.tiling else "from the table, by head dim and mask"
-        sweeps = tiling.backward_sweeps(self.variant, self.problem)
+        sweeps = tiling.backward_sweeps(self.variant, self.problem, self.sms)
         return (
             f"Forward: {self.tiling}, {source}\n"
             f"  {cut.ctas} CTAs; a tile is {cut.order[1]} rows of {cut.packing[0]} query head(s)\n"
@@ -98,7 +98,7 @@ class HopperPath:
     def _forward(self) -> Callable[..., tuple[Tensor, Tensor | None]]:
         from flash3.hopper.forward import ForwardPass
 
-        return ForwardPass(self.problem, self.variant, self.tiling, self.card.multi_processor_count)
+        return ForwardPass(self.problem, self.variant, self.tiling, self.sms)
 
     def _load_backward(self, need_dbias: bool) -> Callable[..., Gradients]:
         from flash3.hopper import cache
@@ -109,5 +109,5 @@ class HopperPath:
         # Those that other lengths would take are loaded too, so that a new shape never compiles.
         for kernel in every_kernel(variant, problem.deterministic):
             cache.launcher(kernel)
-        sweeps = tiling.backward_sweeps(variant, problem)
-        return BackwardPass(problem, variant, sweeps, self.card.multi_processor_count)
+        sweeps = tiling.backward_sweeps(variant, problem, self.sms)
+        return BackwardPass(problem, variant, sweeps, self.sms)

@@ -8,7 +8,20 @@ from typing import NamedTuple
 import torch
 
 from flash3.cache_problem import CacheProblem
-from flash3.kernels.config import MARGINS, PANEL, PIECE, ROWS, STEP, Features, Tiling, Variant
+from flash3.hopper import waves
+from flash3.kernels.config import (
+    ALL_DEALT,
+    DRAWN,
+    FIRST_DEALT,
+    MARGINS,
+    PANEL,
+    PIECE,
+    ROWS,
+    STEP,
+    Features,
+    Tiling,
+    Variant,
+)
 from flash3.kernels.quant.format import padded
 from flash3.problem import E4M3, Problem, out_dtype
 from flash3.recipe import Recipe
@@ -42,6 +55,7 @@ class Order(NamedTuple):
     tail_tiles: int = 1
     across: int = 0
     backwards: int = 0
+    dealing: int = DRAWN
 
 
 class Cut(NamedTuple):
@@ -53,8 +67,11 @@ class Cut(NamedTuple):
     order: Order
     ctas: int
 
-    def turned(self, backwards: bool) -> "Cut":
-        return self._replace(order=self.order._replace(backwards=int(backwards)))
+    def turned(self) -> "Cut":
+        return self._replace(order=self.order._replace(backwards=1))
+
+    def dealt(self, dealing: int) -> "Cut":
+        return self._replace(order=self.order._replace(dealing=dealing))
 
 
 def variant_of(dtype: torch.dtype, dim: int, dim_v: int, recipe: Recipe | None = None) -> Variant:
@@ -104,12 +121,14 @@ def check_rows(problem: Problem) -> None:
 
 
 def cut_queries(problem: Problem, warpgroups: int, sms: int) -> Cut:
-    """Packs the divisor of the group that takes the fewest tiles. Of equals, the largest fits a mask best."""
-    group, rows = max(problem.heads // problem.heads_kv, 1), mean_rows_q(problem)
-    divisors = list(_divisors(group))
-    if _is_sparse(problem):  # a warpgroup's rows must lie in one cell of the masks
-        divisors = [1] if problem.masks_by_head else [heads for heads in divisors if ROWS % heads == 0]
-    heads = min(divisors, key=lambda heads: group // heads * ceil_div(rows, ROWS // heads * warpgroups))
+    """For a sweep. The next one takes the SMs that it leaves, so its tiles are narrowed only to even them."""
+    heads = _packed_heads(problem, warpgroups)
+    width = warpgroups if problem.packed_q else waves.even_width(_load(problem, heads).shares, warpgroups)
+    return _cut_queries(problem, heads, width, sms)
+
+
+def _cut_queries(problem: Problem, heads: int, warpgroups: int, sms: int) -> Cut:
+    group = max(problem.heads // problem.heads_kv, 1)
     units, tile_rows = problem.heads // heads, ROWS // heads * warpgroups
     tiles = units * count_tiles(problem.batch, problem.rows_q, problem.packed_q, tile_rows)
     order = Order(units, tile_rows, 1, _tail(problem, sms), _across(problem))
@@ -117,12 +136,16 @@ def cut_queries(problem: Problem, warpgroups: int, sms: int) -> Cut:
 
 
 def cut_forward(problem: Problem, tiling: Tiling, sms: int) -> Cut:
-    cut = cut_queries(problem, tiling.warpgroups, sms)
+    """A tiling that the caller gave has all its warpgroups at work."""
+    heads, width = _packed_heads(problem, tiling.warpgroups), tiling.warpgroups
+    if problem.tiling is None:
+        width = waves.best_width(_load(problem, heads), width, sms)
+    cut = _cut_queries(problem, heads, width, sms)
     if tiling.persistent:
-        return cut
+        return cut.dealt(FIRST_DEALT)
     (units, tile_rows, *_), sequences = cut.order, problem.batch + MARGINS * problem.packed_q
     tiles = count_tiles(sequences, problem.rows_q, problem.packed_q, tile_rows)
-    return cut._replace(ctas=units * (tiles if tiling.across_sequence else sequences))
+    return cut._replace(ctas=units * (tiles if tiling.across_sequence else sequences)).dealt(ALL_DEALT)
 
 
 def cut_requests(problem: Problem, row_groups: int, sms: int) -> Cut:
@@ -148,7 +171,7 @@ def pieces(problem: CacheProblem, block_keys: int) -> tuple[int, int]:
 
 def cut_keys(problem: Problem, warpgroups: int, sms: int) -> Cut:
     tile_rows = ROWS * warpgroups
-    tiles = problem.heads_kv * count_tiles(problem.batch, problem.rows_k, problem.packed_k, tile_rows)
+    tiles = count_key_tiles(problem, tile_rows)
     parts = _parts(problem, tiles, tile_rows, sms)
     convoy = ceil_div(mean_rows_k(problem), tile_rows * CONVOYS) or 1
     order = Order(problem.heads_kv * parts, tile_rows, convoy, _tail(problem, sms), _across(problem))
@@ -183,6 +206,14 @@ def mean_keys_seen(problem: Problem) -> int:
     return min(left + right + 1, keys)
 
 
+def is_triangular(problem: Problem) -> bool:
+    return problem.window[0] is None and problem.window[1] is not None
+
+
+def count_key_tiles(problem: Problem, tile_rows: int) -> int:
+    return problem.heads_kv * count_tiles(problem.batch, problem.rows_k, problem.packed_k, tile_rows)
+
+
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
 
@@ -192,12 +223,27 @@ def _divisors(group: int) -> Iterator[int]:
     return (heads for heads in range(min(group, ROWS), 0, -1) if group % heads == 0)
 
 
+def _packed_heads(problem: Problem, warpgroups: int) -> int:
+    """The divisor of the group that takes the fewest tiles. Of equals, the largest fits a mask best."""
+    group, rows = max(problem.heads // problem.heads_kv, 1), mean_rows_q(problem)
+    divisors = list(_divisors(group))
+    if _is_sparse(problem):  # a warpgroup's rows must lie in one cell of the masks
+        divisors = [1] if problem.masks_by_head else [heads for heads in divisors if ROWS % heads == 0]
+    return min(divisors, key=lambda heads: group // heads * ceil_div(rows, ROWS // heads * warpgroups))
+
+
+def _load(problem: Problem, heads: int) -> waves.Load:
+    rows, keys = mean_rows_q(problem), mean_rows_k(problem)
+    walks = (max(keys - rows, 0) + ROWS, keys) if is_triangular(problem) else (mean_keys_seen(problem),) * 2
+    return waves.Load(problem.batch * problem.heads // heads, ceil_div(rows, ROWS // heads) or 1, *walks)
+
+
 def _parts(problem: Problem, tiles: int, tile_rows: int, sms: int) -> int:
     """Into how many each tile of keys is split, where whole ones would leave SMs idle."""
     reach = min(sum(_window(problem)), problem.chunk or MAX_ROWS) + tile_rows
     rows = min(mean_rows_q(problem), reach) * (problem.heads // problem.heads_kv)  # that a tile walks
     most = max(min(rows // MIN_PART_ROWS, ceil_div(FULL_WAVES * sms, tiles)), 1)
-    if _is_triangular(problem):  # the longest tile is twice the mean
+    if is_triangular(problem):  # the longest tile is twice the mean
         return max(min(math.ceil(2 * sms / tiles - SLACK), most), 1)
     return min(range(1, most + 1), key=lambda x: ceil_div(tiles * x, sms) * (rows / x + TILE_ROWS))
 
@@ -224,10 +270,6 @@ def _across(problem: Problem) -> int:
     return int(problem.masks_by_head and not _is_sparse(problem))
 
 
-def _is_triangular(problem: Problem) -> bool:
-    return problem.window[0] is None and problem.window[1] is not None
-
-
 def _tail(problem: Problem, sms: int) -> int:
     waves = TAIL_WAVES if mean_keys_seen(problem) > SHORT_KEYS else SHORT_TAIL_WAVES
-    return int(waves * sms) if _is_triangular(problem) else 1
+    return int(waves * sms) if is_triangular(problem) else 1

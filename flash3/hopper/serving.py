@@ -20,7 +20,7 @@ from flash3.hopper.operands import (
 from flash3.hopper.terms import TermsPass
 from flash3.kernels.config import ROW_STATISTICS, SLAB, SLABS_PER_CONSUMER, Tiling, Variant
 from flash3.kernels.serving.kernel import Serving
-from flash3.kernels.serving.layout import Descale, Geometry, Paging
+from flash3.kernels.serving.layout import Addresses, Descale, Geometry, Paging
 from flash3.kernels.softmax import TINY_SCALE
 from flash3.problem import E4M3
 
@@ -99,7 +99,7 @@ class ServingPass:
         # TMA needs a real address even for a cache with no slot, which it then never reads.
         k, v = (x.k_cache, x.v_cache) if x.k_cache.data_ptr() else (q, q)
         tensors = q, qv, k, v, result
-        at = addresses((*tensors, lse, workspace, x.q_descale, x.k_descale, x.v_descale))
+        at = addresses((*tensors, workspace, lse, x.q_descale, x.k_descale, x.v_descale))
         terms = self.terms(x.terms)[0] if self.terms else None
         strides = q.stride(), qv.stride(), result.stride()
         with cache.geometry(self.geometries, strides, lambda: self._geometry(tensors, x)) as geometry:
@@ -163,7 +163,7 @@ class RepeatedPass:
         serving = self.serving
         out = q.new_empty(serving.out_shape)
         workspace = q.new_empty(serving.workspace_size, dtype=torch.float32)
-        at = q_at, q_at, k_at, v_at, out.data_ptr(), 0, workspace.data_ptr(), 0, 0, 0
+        at = Addresses(q_at, q_at, k_at, v_at, out.data_ptr(), workspace.data_ptr())
         device = self.problem.attention.device
         launching(device, serving.launcher, self.geometry, at, self.requests, self.terms)
         return out

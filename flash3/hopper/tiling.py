@@ -3,13 +3,14 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from flash3.hopper.plan import ceil_div, mean_keys_seen
-from flash3.kernels.config import PANEL, SHARED_BYTES, Sweep, Tiling, Variant
+from flash3.hopper.plan import ceil_div, count_key_tiles, is_triangular, mean_keys_seen
+from flash3.kernels.config import FUSED_ROWS, PANEL, SHARED_BYTES, Sweep, Tiling, Variant
 from flash3.problem import Problem
 
-# Keys that a query must see for the fused sweep to pay for its passes over memory, at head dims up to 64.
+# Keys that a query must see for the fused sweep to pay for its passes over memory.
 FUSED_FROM = 1000
-WIDE_FUSED_FACTOR = 1.28  # more at larger ones, where the split sweeps lose less to their exponentials
+WIDE_CAUSAL_FACTOR = 1.28  # more under a causal mask at head dims over 64
+ONE_WAVE_FACTOR = 0.64  # and fewer with no such mask, if all tiles run at once
 DENSITY = 1 / 6  # of a block mask, which the host does not read. Low, as a sparser one costs that sweep more
 
 
@@ -25,6 +26,8 @@ class Row(NamedTuple):
     cached: Tiling | None = None  # and on a cache, whose loads cost more
 
 
+PAIR = Sweep("kv", 2, 64, paired=True, pingpong=False, greedy=True)
+
 # fmt: off
 TABLE = (
     Row(
@@ -35,9 +38,15 @@ TABLE = (
         sliding=Tiling(3, 96, 32, stages=4, q_in_registers=True, stage_output=True),
         split=(
             Sweep("q", 3, 64, stages=5, owned_stages=2, stage_output=True, pingpong=False),
-            Sweep("kv", 2, 128, 80, stages=3, owned_stages=2, stage_output=True, pingpong=False),
+            Sweep(
+                "kv", 2, 128, 80, stages=3, owned_stages=2, stage_output=True, pingpong=False, greedy=True,
+                tensor_deltas=True,
+            ),
         ),
-        fused=Sweep("qkv", 2, 96, stages=4, owned_in_registers=True, greedy=True),
+        fused=Sweep(
+            "qkv", 2, 96, 32, owned_stages=2, held=(64, 64), stage_output=True, greedy=True,
+            tensor_deltas=True,
+        ),
     ),
     Row(
         96, 96,
@@ -58,21 +67,23 @@ TABLE = (
             Sweep("q", 2, 128, 64, stage_output=True),
             Sweep("kv", 2, 64, 32, stages=3, stage_output=True, pingpong=False, preload=True),
         ),
-        fused=Sweep("qkv", 2, 64, stages=3, greedy=True, preload=True),
+        fused=Sweep("qkv", 2, 64, stages=3, greedy=True, preload=True, tensor_deltas=True),
     ),
     Row(
         192, 128,
         forward=Tiling(2, 128, 64, paced=True),
-        split=(Sweep("q", 2, 80, 48), Sweep("kv", 2, 48, stages=4, greedy=True, preload=True)),
+        split=(
+            Sweep("q", 2, 80, 48),
+            Sweep("kv", 2, 48, stages=4, greedy=True, preload=True, tensor_deltas=True),
+        ),
     ),
     Row(
         256, 256,
-        forward=Tiling(2, 64, 0, stage_output=True, streaming=True),
+        forward=Tiling(2, 64, 0, stage_output=True, streaming=True, ascending=True),
         cached=Tiling(2, 80, 48),
         split=(
-            Sweep("q", 2, 48),
-            Sweep("k", 2, 48, pingpong=False, preload=True),
-            Sweep("v", 2, 80, 48, preload=True),
+            Sweep("q", 2, 48, held=(64, 64), greedy=True),
+            replace(PAIR, held=(64, 64), preload=True, tensor_deltas=True),
         ),
     ),
 )
@@ -96,7 +107,7 @@ CROWDED = (
             Sweep("kv", 2, 48, stages=3, stage_output=True, pingpong=False),
         ),
     ),
-    Row(256, 256, forward=Tiling(2, 64, 0), split=(Sweep("q", 2, 32), Sweep("k", 2, 32), Sweep("v", 2, 64))),
+    Row(256, 256, forward=Tiling(2, 64, 0), split=(Sweep("q", 2, 32), PAIR)),
 )
 # Under a boolean or block mask, steps are whole cells, or halves of one.
 SPARSE = (
@@ -140,15 +151,16 @@ E4M3_CACHE = {
     (256, 256): Tiling(1, 64, 0),
 }
 # With one consumer, a launch is shorter. Its blocks are about 32 KiB of the cache.
+ALONE = Tiling(1, 64, 0, prefetch=True, skips_idle_rows=True)
 DECODE = {
-    (64, 64): Tiling(1, 128, 0, stages=3, prefetch=True),
-    (128, 128): Tiling(1, 64, 0, stages=3, q_in_registers=True, prefetch=True),
-    (256, 256): Tiling(1, 64, 0, stages=3, prefetch=True),
+    (64, 64): replace(ALONE, block_keys=128, stages=3),
+    (128, 128): replace(ALONE, stages=3, q_in_registers=True),
+    (256, 256): replace(ALONE, stages=3),
 }
 E4M3_DECODE = {
-    (64, 64): Tiling(1, 128, 0, q_in_registers=True, prefetch=True, e4m3_stages=4),
-    (128, 128): Tiling(1, 128, 0, q_in_registers=True, prefetch=True),
-    (256, 256): Tiling(1, 64, 0, prefetch=True),
+    (64, 64): replace(ALONE, block_keys=128, q_in_registers=True, paced=True, e4m3_stages=4),
+    (128, 128): replace(ALONE, block_keys=128, q_in_registers=True, paced=True),
+    (256, 256): ALONE,
 }
 LATENT = Tiling(2, 64, 0, pingpong=False, overlap=False, prefetch=True)
 # fmt: on
@@ -174,9 +186,7 @@ def serving_tiling(variant: Variant, decodes: bool) -> Tiling:
         return _look_up(DECODE, variant)
     in_panels = replace(variant, dim=ceil_div(variant.dim, PANEL) * PANEL)  # as shared memory holds it
     row = _row(in_panels)
-    base = replace(
-        row.cached or row.forward, q_stages=1, stage_output=False, tensor_sums=False, streaming=False
-    )
+    base = replace(row.cached or row.forward, q_stages=1, stage_output=False, tensor_sums=False)
     deeper = (replace(base, stages=stages) for stages in range(8, 1, -1))
     return next(x for x in deeper if x.shared_bytes(variant) <= SHARED_BYTES)
 
@@ -185,13 +195,20 @@ def backward_choices(variant: Variant, deterministic: bool) -> list[tuple[Sweep,
     """Every sequence of sweeps that some shape would get."""
     # Softcap's derivative takes registers that only the sweeps of the largest head dims have to spare.
     row = _row(variant, crowded=variant.features.softcap and variant.dim <= 2 * PANEL)
-    return [row.split] if deterministic or row.fused is None else [row.split, (row.fused,)]
+    split = row.split
+    if variant.features.softcap or variant.features.alibi:  # only a pair has registers left for these
+        split = tuple(x if x.paired else replace(x, held=(0, 0), tensor_deltas=False) for x in split)
+    return [split] if deterministic or row.fused is None else [split, (row.fused,)]
 
 
-def backward_sweeps(variant: Variant, problem: Problem) -> tuple[Sweep, ...]:
+def backward_sweeps(variant: Variant, problem: Problem, sms: int) -> tuple[Sweep, ...]:
     choices = backward_choices(variant, problem.deterministic)
     seen = mean_keys_seen(problem) * (DENSITY if problem.block_size else 1)
-    return choices[-1 if seen >= FUSED_FROM * (WIDE_FUSED_FACTOR if variant.dim > PANEL else 1) else 0]
+    if is_triangular(problem):
+        factor = WIDE_CAUSAL_FACTOR if variant.dim > PANEL else 1
+    else:
+        factor = ONE_WAVE_FACTOR if count_key_tiles(problem, FUSED_ROWS) <= sms else 1
+    return choices[-1 if seen >= FUSED_FROM * factor else 0]
 
 
 def _look_up(table: dict[tuple[int, int], Tiling], variant: Variant) -> Tiling:

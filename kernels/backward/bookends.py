@@ -21,7 +21,6 @@ from flash3.kernels.hopper.dsl import (
     divide,
     jit,
     load_global,
-    registers,
     select,
     store_global,
     warp,
@@ -41,16 +40,15 @@ class Striding(Schedule):
     lest they all share one cluster's way to L2."""
 
     link: Place = field(kw_only=True)
-    claims: cute.Tensor = field(default_factory=lambda: registers(1, Int32, 0))
 
     def draw(self) -> Int32:
-        (_, _, rounds, stayers), done = self.link, self.claims[0]
+        (_, _, warps, rounds, stayers), done = self.link, self.claims[0]
         cta, ctas = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
         rank, offset = divide(cta, divide(ctas, stayers)[0])
         batch = select(done < rounds, done * ctas + cta, rounds * ctas + (done - rounds) * stayers + rank)
         self.claims[0] += 1
         takes = (done < rounds) | ((offset == 0) & (rank < stayers))
-        return select(takes, batch * OPENING_WARPS + warp(), NO_TICKET)
+        return select(takes & (warp() < warps), batch * warps + warp(), NO_TICKET)
 
     def reset(self, ticket: Int32, end: Int32) -> None:
         """The counter is never used."""

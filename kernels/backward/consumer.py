@@ -18,7 +18,8 @@ from flash3.kernels.backward.workspace import SharedDq
 from flash3.kernels.config import ROWS, Sweep, Variant
 from flash3.kernels.hopper.dsl import jit, registers, select
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, Packed
-from flash3.kernels.hopper.gemm import Gemm
+from flash3.kernels.hopper.gemm import Gemm, Held
+from flash3.kernels.hopper.relay import Relay
 from flash3.kernels.hopper.ring import Queue, Turns
 from flash3.kernels.hopper.tile import Tile
 from flash3.kernels.output import Output
@@ -39,6 +40,11 @@ class Gradient:
     total: Accumulator
     output: Output
 
+    def add(self, weights: Packed, operand: Tile, dtype: str) -> Gemm:
+        gemm = Gemm(self.total, dtype, weights.columns, accumulate=True)
+        gemm.issue(weights, operand)
+        return gemm
+
 
 @dataclass(frozen=True)
 class Step:
@@ -48,6 +54,10 @@ class Step:
     stop: Stop
     first: Int32  # the first row of the block that the step takes
     last: Boolean
+
+    @property
+    def column(self) -> Int32:
+        return self.stop.column + self.first
 
 
 @dataclass(frozen=True)
@@ -62,10 +72,11 @@ class Consumer:
     turns: Turns
     statistics: Statistics
     scoring: Scoring
-    held: tuple[Packed, Packed] | None  # the owned operands, if they are kept in registers
+    held: tuple[Packed | None, Packed | None]  # the first columns of each owned operand
     d_score: Gradient | None
     d_value: Gradient | None
     dq: SharedDq | None
+    relay: Relay | None  # to or from a partner
     variant: Constexpr[Variant]
     sweep: Constexpr[Sweep]
 
@@ -74,7 +85,7 @@ class Consumer:
         self.turns.start()
         work = self.queue.take()
         while work.sequence >= 0:
-            share = work.share(work.rank_of(self.index, self.sweep.warpgroups), self.walk.call.partition)
+            share = work.share(work.rank_of(self.index, self.sweep.row_groups), self.walk.call.partition)
             self._clear()
             if work.end > work.begin:
                 self._walk(work, share)
@@ -88,45 +99,32 @@ class Consumer:
         cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the copies that read it
 
     def _step(self, step: Step, width: int) -> None:
-        sweep, dtype = self.sweep, self.variant.dtype
-        s = Gemm(Accumulator.allocate(width), dtype, self.variant.dim)
-        dp = Gemm(Accumulator.allocate(width), dtype, self.variant.dim_v)
-        site = self.scoring.site(step.work, step.share, self.rows, step.stop.head)
-        column = step.stop.column + step.first
-        self.walked.ring.wait()
-        score, value = self.walked.score.from_row(step.first), self.walked.value.from_row(step.first)
+        dtype, site, column = self.variant.dtype, self._site(step), step.column
+        score, value = self._wait_for_block(step)
         huge = self.statistics.any_huge()
-        s.issue(self._operand(0, step.share), score.T)
+        s = self._issue_s(step, score, width)
         offsets = self._statistic(OFFSET, step, width)
-        if sweep.needs_ds:
-            dp.issue(self._operand(1, step.share), value.T)
+        dp = self._issue_dp(step, value, width)
 
-        s.wait(pending=int(sweep.needs_ds))
+        s.wait(pending=1)
         capped = self.scoring.apply(s.result, site, column)
         self._probabilities(s.result, step, site, huge, offsets)
         kept = s.result.copy()  # the weights that dropout leaves
-        products = []
-        if sweep.needs_ds:
-            deltas = self._statistic(DELTA, step, width)
-            dp.wait()
-            self.scoring.drop(site, column, dp.result, kept)
-            score_gradient(dp.result, s.result, deltas(), self.scoring.keep_scale)
-            self.scoring.chain(dp.result, site, column, capped)
-            products.append((self.d_score, Packed.of(dp.result, dtype), score))
-        else:
-            self.scoring.drop(site, column, kept)
-        if sweep.needs_p:
-            products.insert(0, (self.d_value, Packed.of(kept, dtype), value))
+        deltas = self._statistic(DELTA, step, width)
+        dp.wait()
+        self.scoring.drop(site, column, dp.result, kept)
+        score_gradient(dp.result, s.result.values(), deltas(), self.scoring.keep_scale)
+        self.scoring.chain(dp.result, site, column, capped)
+        ds = Packed.of(dp.result, dtype)
+        products = [(self.d_value, Packed.of(kept, dtype), value), (self.d_score, ds, score)]
         self._leave_owned(step.last)
         if self.dq:
-            self.dq.post(products[-1][1].words(width))
+            self.dq.post(ds.words(width))
 
         self.turns.take(step.in_turns)
         if self.dq:
             dq = self.dq.issue(self.owned.score)
-        gemms = [Gemm(gradient.total, dtype, width, accumulate=True) for gradient, _, _ in products]
-        for gemm, (_, weights, operand) in zip(gemms, products, strict=True):
-            gemm.issue(weights, operand)
+        gemms = [gradient.add(weights, operand, dtype) for gradient, weights, operand in products if gradient]
         if self.dq:
             dq.wait(pending=len(gemms))
         self.turns.give(step.in_turns)
@@ -138,6 +136,24 @@ class Consumer:
             gemm.wait()
         self.walked.ring.release()
 
+    def _issue_s(self, step: Step, score: Tile, width: int) -> Gemm:
+        s = Gemm(Accumulator.allocate(width), self.variant.dtype, self.variant.dim)
+        s.issue(self._operand(0, step.share), score.T)
+        return s
+
+    def _issue_dp(self, step: Step, value: Tile, width: int) -> Gemm:
+        table = self.statistics.table(step.first)
+        dp = Gemm(Accumulator.allocate(width), self.variant.dtype, self.variant.dim_v, minus=table)
+        dp.issue(self._operand(1, step.share), value.T)
+        return dp
+
+    def _site(self, step: Step) -> Site:
+        return self.scoring.site(step.work, step.share, self.rows, step.stop.head)
+
+    def _wait_for_block(self, step: Step) -> tuple[Tile, Tile]:
+        self.walked.ring.wait()
+        return self.walked.score.from_row(step.first), self.walked.value.from_row(step.first)
+
     def _statistic(self, field: int, step: Step, width: int) -> Statistic:
         """Shared memory is slow behind WGMMAs and reductions, so the read starts here if registers allow."""
         read = partial(self.statistics.spread, field, step.first, width)
@@ -147,7 +163,7 @@ class Consumer:
     def _probabilities(
         self, s: Accumulator, step: Step, site: Site, huge: Boolean, offsets: Constexpr[Statistic]
     ) -> None:
-        share, column, scale = step.share, step.stop.column + step.first, self.scoring.unit
+        share, column, scale = step.share, step.column, self.scoring.unit
         if huge:
             subtract_lse(s, scale, self.statistics.spread(LSE, step.first, s.columns))
         recompute(s, select(huge, 1.0, scale), offsets())
@@ -164,16 +180,17 @@ class Consumer:
             self.owned.ring.wait()
         else:
             self.statistics.compute(work.source(share, work.head), partial(self._read_dout, share))
-        if self.verdicts:
-            self._find_residues(work, share)
-        if self.held:
-            for held, tile in zip(self.held, self._owned_tiles(share), strict=False):
-                held.assign(tile.read())
+        for held, tile in zip(self.held, self._owned_tiles(share), strict=True):
+            if held:
+                held.assign(replace(tile, columns=held.columns).read())
+        if self.sweep.holds_all(self.variant):
             cute.arch.fence_view_async_shared()  # or the arrival could overtake the reads
             if not self.dq:
                 self.owned.ring.release()
+        if self.verdicts:
+            self._find_residues(work, share)
         packing = self.walk.call.partition.packing
-        in_turns = Boolean(True) if self.dq else work.fills(self.sweep.warpgroups, packing)
+        in_turns = Boolean(True) if self.dq else work.fills(self.sweep.row_groups, packing)
         self.walk.run(work, share.rank, partial(self._visit, work, share, in_turns))
         if self.dq:
             self.turns.take(in_turns)
@@ -196,10 +213,9 @@ class Consumer:
         self.walked.ring.wait()
         if share.end > share.begin:
             step = Step(work, share, Boolean(False), stop, Int32(0), last)
-            s = Gemm(Accumulator.allocate(self.sweep.block), self.variant.dtype, self.variant.dim)
-            s.issue(self._owned_tiles(share)[0], self.walked.score.T)
+            s = self._issue_s(step, self.walked.score, self.sweep.block)
             s.wait()
-            site = self.scoring.site(work, share, self.rows, stop.head)
+            site = self._site(step)
             self.scoring.apply(s.result, site, stop.column)
             offsets = self._statistic(OFFSET, step, self.sweep.block)
             self._probabilities(s.result, step, site, self.statistics.any_huge(), offsets)
@@ -209,10 +225,11 @@ class Consumer:
 
     @jit
     def _visit(self, work: Work, share: Share, in_turns: Boolean, stop: Stop, last: Boolean) -> None:
-        """Takes just the part of a block that the rows reach. A shared dQ needs all of dS, though."""
+        """Takes just the part of a block that the rows reach. For a shared dQ, that any of the tile's do."""
         block, column = self.sweep.block, stop.column
         if cutlass.const_expr(self.dq is not None):
-            self._step(Step(work, share, in_turns, stop, Int32(0), last), block)
+            step = Step(work, share, in_turns, stop, Int32(0), last)
+            self._step_narrowest(step, work.end - column, self.sweep.widths)
         else:
             first = cutlass.max(share.begin - column, 0) & -8
             needed = select(share.end > share.begin, cutlass.min(share.end - column, block) - first, 0)
@@ -242,7 +259,7 @@ class Consumer:
 
     @jit
     def _leave_owned(self, last: Boolean) -> None:
-        if cutlass.const_expr(self.held is None and self.dq is None):
+        if cutlass.const_expr(not self.sweep.holds_all(self.variant) and self.dq is None):
             if last:
                 self.owned.ring.release()
 
@@ -259,9 +276,8 @@ class Consumer:
         self.owned.ring.wait()
         return [self._owned_tiles(share)[1].read_row(half) for half in HALVES]
 
-    def _operand(self, which: int, share: Share) -> Tile | Packed:
-        return self.held[which] if self.held else self._owned_tiles(share)[which]
+    def _operand(self, which: int, share: Share) -> Held:
+        return Held(self.held[which], self._owned_tiles(share)[which])
 
     def _owned_tiles(self, share: Share) -> list[Tile]:
-        tiles = [self.owned.score, *([self.owned.value] if self.sweep.needs_ds else [])]
-        return [tile.from_row(self.index * ROWS) for tile in tiles]
+        return [tile.from_row(self.index * ROWS) for tile in (self.owned.score, self.owned.value)]

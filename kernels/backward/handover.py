@@ -25,7 +25,8 @@ class Place(NamedTuple):
 
     number: Int32
     joins: Int32  # whether it starts beside the launch before it
-    rounds: Int32  # of the first bookend: the tickets that each of its warps takes,
+    warps: Int32  # of the first bookend: those of a CTA that take tickets,
+    rounds: Int32  # the tickets that each of them takes,
     stayers: Int32  # and the CTAs that then take the rest, while the others make room for the sweep
 
 

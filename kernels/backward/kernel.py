@@ -12,6 +12,7 @@ from flash3.kernels.backward import handover
 from flash3.kernels.backward.consumer import Consumer, Gradient
 from flash3.kernels.backward.handover import Place
 from flash3.kernels.backward.layout import Addresses, Buffers, Call, Geometry
+from flash3.kernels.backward.pair import KeyPartner, ValuePartner
 from flash3.kernels.backward.producer import Producer
 from flash3.kernels.backward.statistics import ColumnStatistics, RowStatistics, Statistics
 from flash3.kernels.backward.walk import Walk
@@ -93,7 +94,7 @@ class Backward:
             cute.arch.setmaxregister_decrease(producer_registers)
             if role == LEADER:
                 schedule = Schedule.create(call.partition.order, owned, call.counter, sweep.owns_keys)
-                producer.lead(Dispatcher.create(call.partition, schedule, walked, sweep.warpgroups))
+                producer.lead(Dispatcher.create(call.partition, schedule, walked, sweep.row_groups))
                 handover.finish()
             elif role == TILE_LOADER:
                 follow(buffers.queue, [producer.tile_loader()])
@@ -104,7 +105,13 @@ class Backward:
                 follow(buffers.queue, [producer.report])
         else:
             cute.arch.setmaxregister_increase(consumer_registers)
-            self._consumer((role >> 2) - 1, walk, terms, buffers, tiles[2:]).run()
+            consumer = partial(self._consumer, walk, terms, buffers, tiles[2:])
+            if cutlass.const_expr(not sweep.paired):
+                consumer(Consumer, (role >> 2) - 1, sums=(True, sweep.owns_keys)).run()
+            elif role < 8:
+                consumer(ValuePartner, Int32(0), sums=(False, True)).run()
+            else:
+                consumer(KeyPartner, Int32(0), sums=(True, False)).run()
 
     def _sides(self, call: Call) -> tuple[Sequences, Sequences]:
         return (call.keys, call.queries) if self.sweep.owns_keys else (call.queries, call.keys)
@@ -127,24 +134,38 @@ class Backward:
         return RowStatistics.create(call, rows, self.variant.dtype, self.variant.dim_v)
 
     def _consumer(
-        self, index: Int32, walk: Walk, terms: Terms | None, buffers: Buffers, stores: list[Tma]
+        self,
+        walk: Walk,
+        terms: Terms | None,
+        buffers: Buffers,
+        stores: list[Tma],
+        kind: type[Consumer],
+        index: Int32,
+        sums: tuple[bool, bool],
     ) -> Consumer:
+        """`sums` says which of the owned operands' gradients are this warpgroup's."""
         variant, sweep, call = self.variant, self.sweep, walk.call
         rows = OwnRows.unpacked() if sweep.owns_keys else OwnRows.of(call.partition.packing)
-        dims, wanted = (variant.dim, variant.dim_v), (sweep.needs_ds, sweep.needs_p)
+        dims = variant.dim, variant.dim_v
+        assert not (sweep.tensor_deltas and variant.features.dropout), "dropout comes between dP and delta"
 
         def gradient(which: int) -> Gradient | None:
             staging = buffers.outputs[which]
-            if not wanted[which]:
+            if not sums[which]:
                 return None
             if staging:
                 return Gradient(
                     Accumulator.allocate(dims[which]),
-                    Staged(stores[which], staging.nth(index), index, sum(wanted)),
+                    Staged(stores[which], staging.nth(index), index, sum(sums)),
                 )
             return Gradient(Accumulator.allocate(dims[which]), Direct(*self._tiled(call)[2 + which], rows))
 
-        return Consumer(
+        def held(which: int) -> Packed | None:
+            """A partner multiplies only by the operand whose gradient the other one sums."""
+            columns = 0 if sweep.paired and sums[which] else min(sweep.held[which], dims[which])
+            return Packed.allocate(columns) if columns else None
+
+        return kind(
             index=index,
             walk=walk,
             rows=rows,
@@ -157,10 +178,11 @@ class Backward:
             scoring=Scoring.create(
                 terms, call.geometry.scale, variant.features, variant.dtype, sweep.owns_keys
             ),
-            held=(Packed.allocate(dims[0]), Packed.allocate(dims[1])) if sweep.owned_in_registers else None,
+            held=(held(0), held(1)),
             d_score=gradient(0),
             d_value=gradient(1),
             dq=self._shared_dq(index, call, buffers) if sweep.shares_dq else None,
+            relay=buffers.relay,
             variant=variant,
             sweep=sweep,
         )

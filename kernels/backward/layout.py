@@ -14,8 +14,9 @@ from typing import NamedTuple
 from cutlass import Float32, Int32, Int64
 
 from flash3.kernels.backward.handover import LINKS, Place
-from flash3.kernels.config import DS_BUFFERS, ROWS, Sweep, Variant, statistics_bytes
+from flash3.kernels.config import DS_BUFFERS, ROWS, Sweep, Variant
 from flash3.kernels.hopper.arena import Arena
+from flash3.kernels.hopper.relay import Relay
 from flash3.kernels.hopper.ring import Queue, Ring, Verdict
 from flash3.kernels.hopper.tile import Tile
 from flash3.kernels.hopper.tma import Layout
@@ -95,7 +96,7 @@ class Side:
 
     ring: Ring
     first_score: Tile
-    first_value: Tile | None
+    first_value: Tile
 
     def copy(self, index: Int32 | int) -> "Side":
         return replace(self, ring=self.ring.copy(index))
@@ -119,27 +120,25 @@ class Buffers:
     outputs: tuple[Tile | None, Tile | None]  # staging for the gradients of owned.score and owned.value
     ds: Tile | None
     added: Ring | None  # says that the consumers have added all of a tile's dQ, even if it has none
+    relay: Relay | None  # of a pair
 
     @staticmethod
     def allocate(variant: Variant, sweep: Sweep) -> "Buffers":
         arena = Arena(sweep.shared_bytes(variant))
-        count, rows = sweep.warpgroups, sweep.warpgroups * ROWS
+        count, rows = sweep.warpgroups, sweep.row_groups * ROWS
 
         def tiles(wanted: bool, *size: int) -> Tile | None:
             return Tile.allocate(arena, *size) if wanted else None
 
-        owned = Tile.allocate(arena, sweep.owned_stages, rows, variant.dim)
-        owned_value = tiles(sweep.needs_ds, sweep.owned_stages, rows, variant.dim_v)
-        walked = (
-            Tile.allocate(arena, sweep.stages, sweep.block, dim) for dim in (variant.dim, variant.dim_v)
-        )
-        walked_score, walked_value = walked
+        dims = variant.dim, variant.dim_v
+        owned = [Tile.allocate(arena, sweep.owned_stages, rows, dim) for dim in dims]
+        walked = [Tile.allocate(arena, sweep.stages, sweep.block, dim) for dim in dims]
         outputs = (
-            tiles(sweep.stage_output and sweep.needs_ds, count, ROWS, variant.dim),
-            tiles(sweep.stage_output and sweep.needs_p, count, ROWS, variant.dim_v),
+            tiles(sweep.stage_output, sweep.row_groups, ROWS, variant.dim),
+            tiles(sweep.stage_output and sweep.owns_keys, sweep.row_groups, ROWS, variant.dim_v),
         )
         ds = tiles(sweep.shares_dq, DS_BUFFERS, sweep.block, rows)
-        statistics = arena.take(sweep.stages * statistics_bytes(sweep.block)) if sweep.owns_keys else None
+        statistics = arena.take(sweep.stages * sweep.statistics_bytes) if sweep.owns_keys else None
         followers = 1 + sweep.owns_keys + sweep.shares_dq
         return Buffers(
             Queue.create(arena, record_of(variant.features), readers=4 * count + followers),
@@ -148,16 +147,15 @@ class Buffers:
                 Ring.create(
                     arena, sweep.owned_stages, 4 * count // sweep.owned_rings, copies=sweep.owned_rings
                 ),
-                owned,
-                owned_value,
+                *owned,
             ),
             Side(
                 Ring.create(arena, sweep.stages, 4 * count, writers=1 + sweep.owns_keys),
-                walked_score,
-                walked_value,
+                *walked,
             ),
             statistics,
             outputs,
             ds,
             Ring.create(arena, 1, readers=1, writers=4 * count) if sweep.shares_dq else None,
+            Relay.create(arena, sweep.block // 2) if sweep.paired else None,
         )

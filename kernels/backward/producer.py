@@ -73,7 +73,7 @@ class Producer:
             self._fill(sides, work)
 
     def _fill(self, sides: list[Side], work: Work) -> None:
-        count = self.sweep.warpgroups
+        count = self.sweep.row_groups
         shares = [work.share(work.rank_of(group, count), self.walk.call.partition) for group in range(count)]
         if not self.sweep.owns_keys:  # the consumers will read O, for delta
             for share in shares:
@@ -90,5 +90,4 @@ class Producer:
         box = work.source(share, self.walk.owned_head(work))
         if (share.used > 0) | self.sweep.shares_dq:
             self.owned[0].fill(side.score.from_row(group * ROWS), box, side.ring)
-            if cutlass.const_expr(self.sweep.needs_ds):
-                self.owned[1].fill(side.value.from_row(group * ROWS), box, side.ring)
+            self.owned[1].fill(side.value.from_row(group * ROWS), box, side.ring)

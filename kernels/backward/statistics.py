@@ -18,9 +18,10 @@ from cutlass import Boolean, Constexpr, Float32, Int32, cute
 from flash3.kernels.backward.handover import acquire, settled
 from flash3.kernels.backward.layout import Call
 from flash3.kernels.backward.residue import is_huge, residue_of
-from flash3.kernels.config import Sweep, statistics_bytes
-from flash3.kernels.hopper.dsl import ptx, registers, select
+from flash3.kernels.config import OFFSET_BYTES, Sweep
+from flash3.kernels.hopper.dsl import ptx, registers, select, vector
 from flash3.kernels.hopper.fragment import HALVES, across_quad, fold, own_column, unpack
+from flash3.kernels.hopper.gemm import offset_row
 from flash3.kernels.hopper.ring import Ring
 from flash3.kernels.hopper.tma import Box
 from flash3.kernels.sequence import OwnRows, RowValues
@@ -103,6 +104,9 @@ class RowStatistics:
     def any_huge(self) -> Boolean:
         return self.huge[0] != 0
 
+    def table(self, first: Int32) -> None:
+        """A thread has its deltas at hand."""
+
     def spread(self, field: int, first: Int32, width: int) -> list[Float32]:
         """The field for each of this thread's values in an Accumulator."""
         upper, lower = self.fields[2 * field], self.fields[2 * field + 1]
@@ -125,26 +129,35 @@ class ColumnStatistics:
         columns = [cutlass.min(lane + first, block - 1) for first in range(0, block, 32)]
         rows = [box._replace(row=box.row + column) for column in columns]
         queries = [self._read(row) for row in rows]
-        if self.sweep.needs_ds:
-            deltas = (
-                settled(self.call.deltas.locate(row), x.delta) for row, x in zip(rows, queries, strict=True)
-            )
-            queries = [x._replace(delta=delta) for x, delta in zip(queries, deltas, strict=True)]
+        queries = [
+            query._replace(delta=settled(self.call.deltas.locate(row), query.delta))
+            for row, query in zip(rows, queries, strict=True)
+        ]
         if self.sweep.shares_dq:  # a row's delta also says that its workspace has been zeroed
             acquire()
         fields, huge = _fields(queries)
         self.ring.acquire()
         for (column, values), field in product(zip(columns, fields, strict=True), FIELDS):
-            ptx("st.shared.f32 [$0], $1;", self._locate(field, column), values[field])
-        ptx("st.shared.b32 [$0], $1;", self._locate(len(FIELDS), 0), huge)
+            words = offset_row(values[field]) if self._in_table(field) else [values[field]]
+            code = f"st.shared{'.v4' * (len(words) > 1)}.b32 [$0], {vector(1, len(words))};"
+            ptx(code, self._locate(field, column), *words)
+        ptx("st.shared.b32 [$0], $1;", self._flag, huge)
+        if self.sweep.tensor_deltas:
+            cute.arch.fence_view_async_shared()
         cute.arch.sync_warp()
         self.ring.publish()
 
     def any_huge(self) -> Boolean:
-        return ptx("ld.shared.b32 $0, [$1];", self._locate(len(FIELDS), 0), returns=[Int32])[0] != 0
+        return ptx("ld.shared.b32 $0, [$1];", self._flag, returns=[Int32])[0] != 0
+
+    def table(self, first: Int32) -> Int32 | None:
+        """Of the deltas from column `first` on, if the tensor cores are to subtract them."""
+        return self._locate(DELTA, first) if self.sweep.tensor_deltas else None
 
     def spread(self, field: int, first: Int32, width: int) -> list[Float32]:
         """The field for each of this thread's values in an Accumulator that starts at column `first`."""
+        if self._in_table(field):  # nothing is left to subtract
+            return [Float32(0.0)] * (width // 2)
         address = self._locate(field, first + own_column())
         code = "ld.shared.v2.f32 {$0, $1}, [$2];"
         return [x for i in range(0, width, 8) for x in 2 * ptx(code, address + 4 * i, returns=[Float32] * 2)]
@@ -153,14 +166,21 @@ class ColumnStatistics:
         at, layout, inside, zero = self.call.at, self.call.geometry.lse, row.row < row.end, Float32(0.0)
         return Query(
             RowValues(at.lse, layout).read(row, inside),
-            self.call.deltas.read(row, inside) if self.sweep.needs_ds else zero,
+            self.call.deltas.read(row, inside),
             RowValues(at.residue, layout).read(row, inside) if self.has_residues else zero,
             inside,
         )
 
     def _locate(self, field: int, column: Int32 | int) -> Int32:
-        stage = self.address + self.ring.stage * statistics_bytes(self.sweep.block)
-        return stage + 4 * (field * self.sweep.block + column)
+        stage = self.address + self.ring.stage * self.sweep.statistics_bytes
+        return stage + 4 * field * self.sweep.block + (OFFSET_BYTES if self._in_table(field) else 4) * column
+
+    def _in_table(self, field: int) -> bool:
+        return field == DELTA and self.sweep.tensor_deltas
+
+    @property
+    def _flag(self) -> Int32:
+        return self._locate(DELTA, self.sweep.block)
 
 
 Statistics = RowStatistics | ColumnStatistics

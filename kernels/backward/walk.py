@@ -29,7 +29,7 @@ class Walk:
     def create(call: Call, terms: Terms | None, features: Features, sweep: Sweep) -> "Walk":
         heads = divide(call.geometry.q.heads, call.geometry.k.heads)[0] if sweep.owns_keys else Int32(1)
         walked = heads if sweep.owns_keys else None
-        sparse = Sparse.create(terms, call.partition, features, sweep.block, sweep.warpgroups, walked)
+        sparse = Sparse.create(terms, call.partition, features, sweep.block, sweep.row_groups, walked)
         return Walk(call, heads, sparse, max(GROUP * sweep.shares_dq, features.alignment(sweep.block)), sweep)
 
     def trim(self, work: Work) -> Work:

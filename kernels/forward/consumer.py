@@ -36,7 +36,7 @@ class Visit:
     has_rows: Boolean
     in_turns: Boolean
     band: Band
-    skipped: Int32  # blocks that only the other warpgroups' rows reach; they come first
+    skipped: Int32  # blocks that only the other warpgroups' rows reach
     blocks: Int32
     first_key: Int32  # of block 0
     last_width: Int32  # keys that the rows reach in their last block
@@ -103,7 +103,8 @@ class Consumer:
         visit = self.next_visit()
         while visit.valid:
             self.begin()
-            self.skip(visit)
+            if cutlass.const_expr(not self.tiling.ascending):
+                self.skip(visit)
             if visit.blocks > 0:
                 self.open(visit)
                 self.walk(visit)
@@ -125,7 +126,7 @@ class Consumer:
 
     @jit
     def open(self, visit: Visit) -> None:
-        """A tile's first step, which takes its last block, no wider than the rows reach."""
+        """A tile's first step. As a rule it takes the last block, and no wider than the rows reach."""
         if cutlass.const_expr(self.sparse is not None):
             self.sparse.start(self.buffers.queue.recall())
         self.tracer.mark(Phase.WAIT_Q)
@@ -190,6 +191,7 @@ class Consumer:
     def stop(self, visit: Visit, block: Int32) -> Stop:
         """Where the step's keys start. Each step asks once."""
         if not self.sparse:
+            block = self.tiling.nth_block(block, visit.blocks)
             return Stop(visit.first_key + block * self.tiling.block_keys, Int32(0), Boolean(True))
         work = self.buffers.queue.recall()
         return self.sparse.next(work, self.share(work).rank)

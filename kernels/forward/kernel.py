@@ -17,13 +17,13 @@ from flash3.kernels.forward.producer import Producer
 from flash3.kernels.forward.promoting import Promoting
 from flash3.kernels.forward.sources import Blocks, Marked, Rows, ScaledKeys, TransposedValues
 from flash3.kernels.hopper.arena import Arena
-from flash3.kernels.hopper.dsl import jit, launch_persistent, registers, start_after_previous_kernel, warp
+from flash3.kernels.hopper.dsl import end_set_up, jit, launch_persistent, registers, warp
 from flash3.kernels.hopper.fragment import Accumulator
 from flash3.kernels.hopper.tma import Tma, cache_policy, describe
 from flash3.kernels.output import Staged
 from flash3.kernels.quant.scales import ScaleAddresses, Scales
 from flash3.kernels.quant.softmax import BlockSoftmax
-from flash3.kernels.schedule import OneTile, OneUnit, Schedule
+from flash3.kernels.schedule import OneUnit, Schedule
 from flash3.kernels.sequence import RowValues, Sequences, Slots
 from flash3.kernels.sparse import Sparse, record_of
 from flash3.kernels.terms import Terms
@@ -108,7 +108,10 @@ class Forward:
         )
         buffers.clear_idle_rows(self.variant, tiling, partition.packing)
         buffers.fill_ones(variant)
-        start_after_previous_kernel()
+        end_set_up()
+        # The leader finds its first tile while the previous kernel ends, if that takes nothing from memory.
+        if (warp() != LEADER) | ~(queries.uniform & keys.uniform) | variant.features.sparse:
+            cute.arch.griddepcontrol_wait()
 
         scales = self._scales(geometry, buffers, scale_addresses)
         sparse = Sparse.create(terms, partition, variant.features, tiling.block_keys, tiling.warpgroups)
@@ -140,7 +143,7 @@ class Forward:
 
     @property
     def _schedule(self) -> type[Schedule]:
-        return Schedule if self.tiling.persistent else OneTile if self.tiling.across_sequence else OneUnit
+        return Schedule if self.tiling.across_sequence else OneUnit
 
     def _feeder(self, k: Tma, v: Tma, buffers: Buffers, slots: Slots, tracer: Tracer) -> Feeder | None:
         if self.tiling.specialised:

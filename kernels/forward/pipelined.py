@@ -73,11 +73,16 @@ class Pipelined(Consumer):
 
     @jit
     def end(self, visit: Visit) -> None:
+        """In ascending order, the blocks to skip come now: before the write, as the others wait for them."""
         if visit.has_rows:
             work = self.buffers.queue.recall()
             share = self.share(work)
             self.drain(partial(self._write_lses, work.target(share), share.used))
+            if cutlass.const_expr(self.tiling.ascending):
+                self.skip(visit)
             self._write(work.target(share))
+        elif cutlass.const_expr(self.tiling.ascending):
+            self.skip(visit)
 
     @jit
     def drain(self, meanwhile: Constexpr[Callable[[], None]]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Constexpr, Int32
+from cutlass import Constexpr, Int32, cute
 
 from flash3.kernels.config import Tiling, Variant
 from flash3.kernels.forward.layout import Buffers
@@ -31,6 +31,7 @@ class Producer:
     @jit
     def lead(self, dispatcher: Constexpr[Dispatcher], k: Constexpr[Blocks]) -> None:
         work = self._announce(dispatcher)
+        cute.arch.griddepcontrol_wait()
         while work.sequence >= 0:
             self.load_blocks(k, work)
             work = self._announce(dispatcher)
@@ -58,13 +59,13 @@ class Producer:
 
     @jit
     def load_blocks(self, source: Constexpr[Blocks], work: Work) -> None:
-        """Last block first: it is the one that the mask cuts, and near keys tend to hold the maximum."""
+        """As a rule last block first: the mask cuts that one, and near keys tend to hold the maximum."""
         size = self.tiling.block_keys
         if cutlass.const_expr(not self.tiling.specialised):
             return
         if cutlass.const_expr(self.sparse is None):
-            for block in cutlass.range(work.blocks(size) - 1, -1, -1, unroll=1):
-                source.load(work, work.begin + block * size)
+            for left in cutlass.range(work.blocks(size) - 1, -1, -1, unroll=1):
+                source.load(work, work.begin + self.tiling.nth_block(left, work.blocks(size)) * size)
         else:
             for _ in cutlass.range(self.sparse.start(work), unroll=1):
                 source.load(work, self.sparse.next(work, Int32(0)).column)

@@ -157,6 +157,10 @@ class Packed:
         packed.assign(matrix.rounded(dtype))
         return packed
 
+    @property
+    def columns(self) -> int:
+        return 4 * cute.size(self.data)
+
     def words(self, columns: int) -> list[Int32]:
         return [self.data[i] for i in range(columns // 4)]
 

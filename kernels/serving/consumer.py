@@ -36,6 +36,10 @@ class Cached(Pipelined):
 
     def begin(self) -> None:
         super().begin()
+        if self.tiling.skips_idle_rows:
+            used = self.share(self.buffers.queue.recall()).used
+            for half in HALVES:
+                self.softmax.busy[half] = Int32(cute.arch.vote_any_sync(self.rows.positions[half] < used))
         if self.variant.cache == "e4m3":
             work, geometry, at = self.buffers.queue.recall(), self.geometry, self.at
             head = cutlass.min(work.sequence, geometry.paging.batch - 1), work.head_kv

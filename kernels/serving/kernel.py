@@ -12,7 +12,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, GridConstant, Int32, Int64, cute
 from cutlass.experimental.cuda.tensor_map import TensorMap
 
-from flash3.kernels.config import WIDENER_REGISTERS, Tiling, Variant
+from flash3.kernels.config import LATENT_WORDS, WIDENER_REGISTERS, Tiling, Variant
 from flash3.kernels.forward.consumer import Consumer
 from flash3.kernels.forward.layout import Buffers
 from flash3.kernels.forward.pipelined import Pipelined
@@ -26,6 +26,7 @@ from flash3.kernels.hopper.dsl import (
     registers,
     warp,
 )
+from flash3.kernels.hopper.relay import Relay
 from flash3.kernels.hopper.ring import Queue, TileRing, Verdict
 from flash3.kernels.hopper.tma import Tma, describe
 from flash3.kernels.mask import Window
@@ -34,7 +35,7 @@ from flash3.kernels.sequence import Sequences
 from flash3.kernels.serving.balance import Balance, portion
 from flash3.kernels.serving.cache import Cache
 from flash3.kernels.serving.consumer import Cached
-from flash3.kernels.serving.latent import Latent, Relay
+from flash3.kernels.serving.latent import Latent
 from flash3.kernels.serving.layout import Addresses, Geometry, Requests
 from flash3.kernels.serving.pages import Pages
 from flash3.kernels.serving.queries import LatentQueries, WidenedQueries
@@ -97,7 +98,7 @@ class Serving:
         warps, arena = 4 * (1 + tiling.warpgroups + self._widens), Arena(tiling.shared_bytes(variant))
         buffers, k_tiles, v_tiles = self._allocate(arena)
         verdicts = Queue.create(arena, Verdict, readers=4 * tiling.warpgroups)
-        relay = Relay.create(arena) if cutlass.const_expr(variant.cache == "latent") else None
+        relay = Relay.create(arena, LATENT_WORDS) if cutlass.const_expr(variant.cache == "latent") else None
         buffers.clear_idle_rows(variant, tiling, partition.packing)
         q = self._queries(q_map, qv_map, geometry, at.q)
         k = Pages(cache, Tma.bind(k_map, geometry.k, geometry.piece), geometry, at.k, k_tiles, asks=True)

@@ -9,39 +9,12 @@ from dataclasses import dataclass, replace
 import cutlass
 from cutlass import Constexpr, Float32, Int32
 
-from flash3.kernels.config import PANEL, RELAY_BYTES
+from flash3.kernels.config import PANEL
 from flash3.kernels.forward.consumer import Visit
-from flash3.kernels.hopper.arena import Arena
-from flash3.kernels.hopper.dsl import jit, ptx, thread, vector
-from flash3.kernels.hopper.ring import Ring
+from flash3.kernels.hopper.dsl import jit
+from flash3.kernels.hopper.relay import Relay
 from flash3.kernels.hopper.tile import Tile
 from flash3.kernels.serving.consumer import Cached
-
-
-@dataclass(frozen=True)
-class Relay:
-    """Words from each thread of one warpgroup to the same thread of another."""
-
-    ring: Ring
-    address: Int32
-
-    @staticmethod
-    def create(arena: Arena) -> "Relay":
-        return Relay(Ring.create(arena, 1, readers=4, writers=4), arena.take(RELAY_BYTES))
-
-    def send(self, words: list[Int32]) -> None:
-        self.ring.acquire()
-        for i in range(0, len(words), 4):
-            ptx(f"st.shared.v4.b32 [$0], {vector(1, 4)};", self._place(i), *words[i : i + 4])
-        self.ring.publish()
-
-    def receive(self, count: int) -> list[Int32]:
-        self.ring.wait()
-        code = f"ld.shared.v4.b32 {vector(0, 4)}, [$4];"
-        return [word for i in range(0, count, 4) for word in ptx(code, self._place(i), returns=[Int32] * 4)]
-
-    def _place(self, word: int) -> Int32:
-        return self.address + 16 * thread() + 4 * 128 * word
 
 
 @dataclass(frozen=True)
@@ -61,7 +34,7 @@ class Latent(Cached):
         pv.wait()
         self.buffers.v.release()
         if self.index != 0:
-            self.relay.ring.release()
+            self.relay.release()
 
     @jit
     def _find_weights(

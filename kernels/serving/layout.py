@@ -75,8 +75,8 @@ class Addresses(NamedTuple):
     k: Int64
     v: Int64
     out: Int64
-    lse: Int64
     workspace: Int64
-    q_descale: Int64
-    k_descale: Int64
-    v_descale: Int64
+    lse: Int64 = 0
+    q_descale: Int64 = 0
+    k_descale: Int64 = 0
+    v_descale: Int64 = 0

@@ -79,7 +79,7 @@ class Splitter:
             ticket = cute.arch.block_idx()[0]  # a short call has no time for an atomic before its first load
             if self.state[0] == BUSY:
                 ptx(f"bar.sync {PAIR_BARRIER}, 64;")
-                ticket = schedule.draw() + cute.arch.grid_dim()[0]
+                ticket = schedule.count_off() + cute.arch.grid_dim()[0]
             self._announce(self._claim(ticket, self._read, resets=True))
 
     @jit

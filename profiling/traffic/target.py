@@ -23,7 +23,8 @@ from flash3.profiling.workloads import Case, Direction, Inputs
 
 BUILDERS: dict[str, Callable[[Case, Inputs], peers.Attend]] = {
     STANDARD: partial(peers.standard, capped=False),
-    FLASH3: peers.ours,
+    # Named, the tiling keeps its tiles whole, so that one M holds at every length.
+    FLASH3: lambda case, inputs: peers.ours(case, inputs, tiling=tuning.default_of(case)[1]),
 }
 
 
