@@ -72,17 +72,14 @@ TABLE = (
     Row(
         192, 128,
         forward=Tiling(2, 128, 64, paced=True),
-        split=(
-            Sweep("q", 2, 80, 48),
-            Sweep("kv", 2, 48, stages=4, greedy=True, preload=True, tensor_deltas=True),
-        ),
+        split=(Sweep("q", 2, 80, 48), Sweep("kv", 2, 48, stages=4, greedy=True, preload=True)),
     ),
     Row(
         256, 256,
         forward=Tiling(2, 64, 0, stage_output=True, streaming=True, ascending=True),
         cached=Tiling(2, 80, 48),
         split=(
-            Sweep("q", 2, 48, held=(64, 64), greedy=True),
+            Sweep("q", 2, 48),
             replace(PAIR, held=(64, 64), preload=True, tensor_deltas=True),
         ),
     ),
@@ -134,7 +131,8 @@ BLOCKS = (
     SPARSE[0],
     SPARSE[1]._replace(
         forward=Tiling(2, 128, 0, q_stages=2, stage_output=True, paced=True),
-        split=(Sweep("q", 2, 128, stage_output=True), SPARSE[1].split[1]), fused=TABLE[2].fused,
+        split=(Sweep("q", 2, 128, stage_output=True), SPARSE[1].split[1]),
+        fused=Sweep("qkv", 2, 64, stages=3, greedy=True, preload=True),
     ),
     SPARSE[2],
 )
@@ -196,8 +194,8 @@ def backward_choices(variant: Variant, deterministic: bool) -> list[tuple[Sweep,
     # Softcap's derivative takes registers that only the sweeps of the largest head dims have to spare.
     row = _row(variant, crowded=variant.features.softcap and variant.dim <= 2 * PANEL)
     split = row.split
-    if variant.features.softcap or variant.features.alibi:  # only a pair has registers left for these
-        split = tuple(x if x.paired else replace(x, held=(0, 0), tensor_deltas=False) for x in split)
+    if variant.features.alibi and row is TABLE[0]:  # its slopes take the registers for these
+        split = tuple(replace(x, greedy=False, tensor_deltas=False) for x in split)
     return [split] if deterministic or row.fused is None else [split, (row.fused,)]
 
 
