@@ -346,6 +346,8 @@ class Sweep:
         total += self.stage_output * (score + self.owns_keys * value)
         total += self.shares_dq * DS_BUFFERS * tile_bytes(self.block, rows)
         total += (self.stages + self.owned_stages * self.owned_rings + self.shares_dq) * BARRIER_BYTES
+        # memcheck takes a table of deltas for twice as large, as its WGMMA reads each row twice.
+        total += self.tensor_deltas * self.block * OFFSET_BYTES
         total += self.paired * relay_bytes(self.block // 2)
         total += VERDICT_BYTES * self.finds_residues(variant)
         return total + QUEUE_BYTES + SPARSE_BYTES * variant.features.sparse

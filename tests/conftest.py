@@ -48,11 +48,13 @@ def _seed_and_share_the_gpu():
 
 
 @pytest.fixture(autouse=True)
-def _half_take_whole_tiles(request, monkeypatch):
+def _half_take_whole_tiles(request):
     """Small inputs get narrow tiles, and would never try several warpgroups on one."""
-    if HOPPER and zlib.crc32(request.node.nodeid.encode()) % 2 and "keeps_widths" not in request.keywords:
-        monkeypatch.setattr(waves, "GAIN", 0)
-        monkeypatch.setattr(dispatch, "_plans", {})
+    with pytest.MonkeyPatch.context() as patch:
+        if HOPPER and zlib.crc32(request.node.nodeid.encode()) % 2 and "keeps_widths" not in request.keywords:
+            patch.setattr(waves, "GAIN", 0)
+            patch.setattr(dispatch, "_plans", {})
+        yield
 
 
 @pytest.fixture(

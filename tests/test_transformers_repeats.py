@@ -12,9 +12,10 @@ from flash3 import cache_dispatch, dispatch
 from flash3.hopper import cache, compiler, serving
 from flash3.integrations.transformers_attention import attend
 from flash3.integrations.transformers_masks import Pattern
+from flash3.kernels.serving.layout import Addresses
 
 BATCH, KEYS, DIM = 2, 24, 64
-OUT, WORKSPACE = 4, 6  # among the kernel's addresses
+OUT, WORKSPACE = map(Addresses._fields.index, ("out", "workspace"))
 
 
 @pytest.fixture
