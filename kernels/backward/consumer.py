@@ -31,6 +31,7 @@ from flash3.kernels.terms import Site
 from flash3.kernels.work import Share, Work
 
 Statistic = Callable[[], list[Float32]]
+IntoP = Callable[[], list[Float32] | None]  # returns what `Scoring.apply` does
 
 
 @dataclass(frozen=True)
@@ -101,14 +102,11 @@ class Consumer:
     def _step(self, step: Step, width: int) -> None:
         dtype, site, column = self.variant.dtype, self._site(step), step.column
         score, value = self._wait_for_block(step)
-        huge = self.statistics.any_huge()
-        s = self._issue_s(step, score, width)
-        offsets = self._statistic(OFFSET, step, width)
+        s, into_p = self._issue_s(step, site, column, score, width)
         dp = self._issue_dp(step, value, width)
 
         s.wait(pending=1)
-        capped = self.scoring.apply(s.result, site, column)
-        self._probabilities(s.result, step, site, huge, offsets)
+        capped = into_p()
         kept = s.result.copy()  # the weights that dropout leaves
         deltas = self._statistic(DELTA, step, width)
         dp.wait()
@@ -136,10 +134,19 @@ class Consumer:
             gemm.wait()
         self.walked.ring.release()
 
-    def _issue_s(self, step: Step, score: Tile, width: int) -> Gemm:
+    def _issue_s(self, step: Step, site: Site, column: Int32, score: Tile, width: int) -> tuple[Gemm, IntoP]:
+        """The product, and what turns its result into P once it has been waited for."""
+        huge = self.statistics.any_huge()
         s = Gemm(Accumulator.allocate(width), self.variant.dtype, self.variant.dim)
         s.issue(self._operand(0, step.share), score.T)
-        return s
+        offsets = self._statistic(OFFSET, step, width)
+
+        def into_p() -> list[Float32] | None:
+            capped = self.scoring.apply(s.result, site, column)
+            self._probabilities(s.result, step, site, huge, offsets)
+            return capped
+
+        return s, into_p
 
     def _issue_dp(self, step: Step, value: Tile, width: int) -> Gemm:
         table = self.statistics.table(step.first)
@@ -213,12 +220,11 @@ class Consumer:
         self.walked.ring.wait()
         if share.end > share.begin:
             step = Step(work, share, Boolean(False), stop, Int32(0), last)
-            s = self._issue_s(step, self.walked.score, self.sweep.block)
+            s, into_p = self._issue_s(
+                step, self._site(step), stop.column, self.walked.score, self.sweep.block
+            )
             s.wait()
-            site = self._site(step)
-            self.scoring.apply(s.result, site, stop.column)
-            offsets = self._statistic(OFFSET, step, self.sweep.block)
-            self._probabilities(s.result, step, site, self.statistics.any_huge(), offsets)
+            into_p()
             for half in cutlass.range_constexpr(2):
                 weights[half] = sum(s.result.row(half), weights[half])
         self.walked.ring.release()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from cutlass import Float32, Int32
 
 from flash3.kernels.backward.consumer import Consumer, Step
-from flash3.kernels.backward.statistics import DELTA, OFFSET
+from flash3.kernels.backward.statistics import DELTA
 from flash3.kernels.hopper.fragment import Packed
 from flash3.kernels.softmax import score_gradient
 
@@ -19,14 +19,11 @@ class ValuePartner(Consumer):
     def _step(self, step: Step, width: int) -> None:
         dtype, site, column = self.variant.dtype, self._site(step), step.column
         score, value = self._wait_for_block(step)
-        huge = self.statistics.any_huge()
-        s = self._issue_s(step, score, width)
-        offsets = self._statistic(OFFSET, step, width)
+        s, into_p = self._issue_s(step, site, column, score, width)
         s.wait()
         self._leave_owned(step.last)
 
-        capped = self.scoring.apply(s.result, site, column)
-        self._probabilities(s.result, step, site, huge, offsets)
+        capped = into_p()
         slopes = s.result.copy()  # P times the derivative of the score, which is all that dS needs of S
         self.scoring.chain(slopes, site, column, capped)
         self.relay.send([x.bitcast(Int32) for x in slopes.values()])
