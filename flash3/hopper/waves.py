@@ -3,6 +3,7 @@
 A share is the 64 rows of one warpgroup. Times are in steps of one share over one key.
 """
 
+import math
 from typing import NamedTuple
 
 LATENCY = 1.4  # a step takes as long as this many shares more, as fewer warpgroups hide less of it
@@ -24,14 +25,14 @@ def best_width(load: Load, warpgroups: int, sms: int) -> int:
 
 def even_width(shares: int, warpgroups: int) -> int:
     """The least that takes no more tiles."""
-    return -(-shares // -(-shares // warpgroups))
+    return math.ceil(shares / math.ceil(shares / warpgroups))
 
 
 def _time(load: Load, width: int, sms: int) -> float:
     width = min(width, load.shares)
     (whole, rest), step = divmod(load.shares, width), width + LATENCY
     shortest, longest = load.shortest + START_KEYS, load.longest + START_KEYS
-    waves = -(-load.units * whole // sms)
+    waves = math.ceil(load.units * whole / sms)
     balanced = load.units * (whole * step + (rest and rest + LATENCY)) * (shortest + longest) / 2 / sms
     uneven = step * shortest / 2 if rest and load.units * (whole + 1) > sms else 0
     return max(step * longest, step * shortest * waves, balanced + uneven)
