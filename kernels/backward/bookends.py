@@ -92,13 +92,11 @@ class Stretch:
     def _find_deltas(self, position: Int32) -> None:
         call, rows, dim_v = self.call, OwnRows.unpacked(), self.variant.dim_v
         box = self._box(position - WARP_ROWS * (warp() & 3))  # the 64 rows of which this warp's are these
-
-        def read_dout() -> list[list[Int32]]:
-            dout = [rows.read(call.at.dout, call.geometry.dout, box, half, dim_v) for half in HALVES]
-            handover.release(when=position == self.first)  # the zeros go before any delta
-            return dout
-
-        RowStatistics.create(call, rows, self.variant.dtype, dim_v).compute(box, read_dout)
+        statistics = RowStatistics.create(call, rows, self.variant.dtype, dim_v)
+        statistics.request(box)
+        dout = [rows.read(call.at.dout, call.geometry.dout, box, half, dim_v) for half in HALVES]
+        handover.release(when=position == self.first)  # the zeros go before any delta
+        statistics.compute(box, dout)
 
     def _wait(self) -> None:
         """For all tiles of keys that these rows may see, and for their zeros in case there is none."""

@@ -84,9 +84,10 @@ class Consumer:
     @jit
     def run(self) -> None:
         self.turns.start()
+        self._look_ahead()
         work = self.queue.take()
         while work.sequence >= 0:
-            share = work.share(work.rank_of(self.index, self.sweep.row_groups), self.walk.call.partition)
+            share = self._share(work)
             self._clear()
             if work.end > work.begin:
                 self._walk(work, share)
@@ -94,6 +95,7 @@ class Consumer:
                 self.statistics.skip(work.source(share, work.head))
             if cutlass.const_expr(self.dq is not None):
                 self.dq.end_tile()
+            self._look_ahead()
             if share.has_rows:
                 self._write(work, share)
             work = self.queue.take()
@@ -154,6 +156,16 @@ class Consumer:
         dp.issue(self._operand(1, step.share), value.T)
         return dp
 
+    def _look_ahead(self) -> None:
+        """The next tile's statistics travel while this one is written."""
+        if not self.sweep.owns_keys:
+            work = self.queue.peek()
+            box = work.source(self._share(work), work.head)
+            self.statistics.request(box._replace(end=select(work.sequence >= 0, box.end, 0)))
+
+    def _share(self, work: Work) -> Share:
+        return work.share(work.rank_of(self.index, self.sweep.row_groups), self.walk.call.partition)
+
     def _site(self, step: Step) -> Site:
         return self.scoring.site(step.work, step.share, self.rows, step.stop.head)
 
@@ -186,7 +198,7 @@ class Consumer:
         if self.sweep.owns_keys:
             self.owned.ring.wait()
         else:
-            self.statistics.compute(work.source(share, work.head), partial(self._read_dout, share))
+            self.statistics.compute(work.source(share, work.head), self._read_dout(share))
         for held, tile in zip(self.held, self._owned_tiles(share), strict=True):
             if held:
                 held.assign(replace(tile, columns=held.columns).read())

@@ -7,7 +7,6 @@ block's deltas, and bring both to shared memory.
 
 import math
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
@@ -20,7 +19,7 @@ from flash3.kernels.backward.layout import Call
 from flash3.kernels.backward.residue import is_huge, residue_of
 from flash3.kernels.config import OFFSET_BYTES, Sweep
 from flash3.kernels.hopper.dsl import ptx, registers, select, vector
-from flash3.kernels.hopper.fragment import HALVES, across_quad, fold, own_column, unpack
+from flash3.kernels.hopper.fragment import HALVES, fold, own_column, row_dots
 from flash3.kernels.hopper.gemm import offset_row
 from flash3.kernels.hopper.ring import Ring
 from flash3.kernels.hopper.tma import Box
@@ -58,6 +57,9 @@ class RowStatistics:
 
     call: Call
     rows: OwnRows
+    out: tuple[cute.Tensor, ...]  # this thread's quarter of each row of O
+    lse: cute.Tensor
+    dlse: cute.Tensor
     fields: cute.Tensor
     huge: cute.Tensor
     dtype: Constexpr[str]
@@ -65,25 +67,28 @@ class RowStatistics:
 
     @staticmethod
     def create(call: Call, rows: OwnRows, dtype: str, dim_v: int) -> "RowStatistics":
-        return RowStatistics(
-            call, rows, registers(2 * len(FIELDS), Float32, 0), registers(1, Int32, 0), dtype, dim_v
-        )
+        out = tuple(registers(4 * math.ceil(dim_v / 32), Int32, 0) for _ in HALVES)
+        lse, dlse, fields = (registers(2 * count, Float32, 0) for count in (1, 1, len(FIELDS)))
+        return RowStatistics(call, rows, out, lse, dlse, fields, registers(1, Int32, 0), dtype, dim_v)
 
-    def compute(self, box: Box, read_dout: Callable[[], list[list[Int32]]]) -> None:
-        """`read_dout` gives this thread's two rows, as OwnRows.read would."""
+    def request(self, box: Box) -> None:
+        """Starts the loads from global memory, which only `compute` waits for."""
         geometry, at = self.call.geometry, self.call.at
-        lse, dlse = RowValues(at.lse, geometry.lse), RowValues(at.dlse, geometry.lse)
-        rows = [(self.rows.at(box, half), self.rows.inside(box, half)) for half in HALVES]
-        # All loads go first, so that they share one trip to memory.
-        loaded = [(lse.read(*row), dlse.read(*row)) for row in rows]
-        out = [self.rows.read(at.out, geometry.out, box, half, self.dim_v) for half in HALVES]
-        dout = read_dout()
-        queries = []
-        for half, (row, inside) in enumerate(rows):
-            products = map(operator.mul, unpack(out[half], self.dtype), unpack(dout[half], self.dtype))
-            delta = across_quad(sum(products, Float32(0.0)), operator.add) - loaded[half][1]
-            self.call.deltas.write(row, delta, inside)
-            queries.append(Query(loaded[half][0], delta, Float32(0.0), inside))
+        for half in HALVES:
+            row, inside = self.rows.at(box, half), self.rows.inside(box, half)
+            self.lse[half] = RowValues(at.lse, geometry.lse).read(row, inside)
+            self.dlse[half] = RowValues(at.dlse, geometry.lse).read(row, inside)
+        for half in HALVES:
+            for i, word in enumerate(self.rows.read(at.out, geometry.out, box, half, self.dim_v)):
+                self.out[half][i] = word
+
+    def compute(self, box: Box, dout: list[list[Int32]]) -> None:
+        """`dout` is this thread's two rows, as OwnRows.read would give them."""
+        out, queries = [[row[i] for i in range(cute.size(row))] for row in self.out], []
+        for half, dot in enumerate(row_dots(dout, out, self.dtype)):
+            delta, inside = dot - self.dlse[half], self.rows.inside(box, half)
+            self.call.deltas.write(self.rows.at(box, half), delta, inside)
+            queries.append(Query(self.lse[half], delta, Float32(0.0), inside))
         fields, self.huge[0] = _fields(queries)
         for half, field in product(HALVES, FIELDS):
             self.fields[2 * field + half] = fields[half][field]

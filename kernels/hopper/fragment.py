@@ -10,7 +10,7 @@ from typing import Any
 
 from cutlass import Boolean, Constexpr, Float32, Int32, cute
 
-from flash3.kernels.hopper.dsl import ptx, registers, select, thread
+from flash3.kernels.hopper.dsl import ptx, registers, select, thread, vector
 
 HALVES = (0, 1)  # a thread's upper and lower row
 
@@ -71,6 +71,24 @@ def pair_up(values: Sequence[Float32], dtype: str) -> list[Int32]:
 def unpack(words: Sequence[Int32], dtype: str) -> list[Float32]:
     code = f"{{ .reg .b16 a, b; mov.b32 {{a, b}}, $2; cvt.f32.{dtype} $0, a; cvt.f32.{dtype} $1, b; }}"
     return [value for word in words for value in ptx(code, word, returns=[Float32] * 2, pure=True)]
+
+
+def row_dots(a: Sequence[Sequence[Int32]], b: Sequence[Sequence[Int32]], dtype: str) -> list[Float32]:
+    """The dot products of this thread's two rows, of which it has the same 16-bit columns in a and in b.
+
+    They are the diagonal of a b^T, which a warp's own MMA finds in a tenth of the instructions of FMAs.
+    """
+    sums, lane, dots = vector(0, 4), cute.arch.lane_idx(), []
+    shape = f"m16n8k16.row.col.f32.{dtype}.{dtype}.f32"
+    code = f"mma.sync.aligned.{shape} {sums}, {vector(4, 4)}, {vector(8, 2)}, {sums};"
+    for half in HALVES:
+        total = [Float32(0.0)] * 4
+        for i in range(0, len(b[half]), 2):
+            total = ptx(code, a[0][i], a[1][i], a[0][i + 1], a[1][i + 1], *b[half][i : i + 2], updates=total)
+        # Quad r has row r, and its thread r // 2 has column r.
+        own = select((lane & 4) == 0, total[2 * half], total[2 * half + 1])
+        dots.append(cute.arch.shuffle_sync(own, (lane & 28) | (lane >> 3)))
+    return dots
 
 
 @dataclass(frozen=True)

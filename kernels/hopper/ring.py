@@ -173,9 +173,12 @@ class Queue:
             ptx(f"st.shared.v4.b32 [$0], {vector(1, 4)};", self._slot(0) + 4 * i, *words[i : i + 4])
         self.ring.publish()
 
-    def take(self) -> Any:
+    def peek(self) -> Any:
         self.ring.wait()
-        record = self._read(self._slot(0))
+        return self._read(self._slot(0))
+
+    def take(self) -> Any:
+        record = self.peek()
         self.ring.release()
         return record
 
