@@ -75,6 +75,41 @@ def test_tiles_of_keys_are_split_only_where_they_walk_far():
     assert [plan.cut_keys(x, 2, 132).packing[2] for x in (problem, windowed, chunked)] == [4, 1, 1]
 
 
+def gradients_by_sweep(*options, **sizes):
+    problem = replace(stand_ins.attention(torch.bfloat16, 128, 128, options), heads=16, heads_kv=16, **sizes)
+    return [x.gradients for x in tiling.backward_sweeps(attention_variant(problem), problem, 132)]
+
+
+@pytest.mark.parametrize(
+    ("options", "rows", "expected"),
+    [
+        ([], 512, ["q", "kv"]),
+        ([], 4096, ["qkv"]),
+        (["dropout"], 512, ["qkv"]),
+        (["dropout", "chunk"], 4096, ["q", "kv"]),
+        (["softcap"], 512, ["qkv"]),
+        (["dropout", "bias-bf16"], 4096, ["q", "kv"]),
+        (["dropout", "mask"], 4096, ["q", "kv"]),
+    ],
+    ids=str,
+)
+def test_which_passes_are_fused(options, rows, expected):
+    assert gradients_by_sweep(*options, batch=16, rows_q=rows, rows_k=rows) == expected
+
+
+def test_a_packed_batch_counts_for_its_longer_sequences():
+    packing = {"packed_q": True, "packed_k": True, "rows_q": 32 * 600, "rows_k": 32 * 600}
+    assert gradients_by_sweep(batch=32, **packing) == ["qkv"]
+    assert gradients_by_sweep(batch=32, rows_q=600, rows_k=600) == ["q", "kv"]
+
+
+@pytest.mark.parametrize("dim", [64, 96, 128])
+def test_a_fused_sweep_leaves_the_larger_l1(dim):
+    variant = attention_variant(stand_ins.attention(torch.bfloat16, dim, dim))
+    (fused,) = tiling.backward_choices(variant, deterministic=False)[-1]
+    assert fused.shared_bytes(variant) <= 195 * 1024  # the system takes one more
+
+
 @pytest.mark.parametrize("scenario", SHARING)
 def test_the_scenarios_leave_sms_to_another_launch(scenario):
     build, mask = SHARING[scenario]

@@ -25,8 +25,9 @@ def test_shapes(grad, shape, window):
 
 @pytest.mark.backward
 @pytest.mark.parametrize("shape", ["odd", "more queries", "packed"])
-def test_the_fused_sweep(fused, shape):
-    check(build(shape), True, dropout_p=0.25, causal=True)
+@pytest.mark.parametrize("dim", [64, 72, 128])
+def test_the_fused_sweep(fused, shape, dim):
+    check(build(shape, dim=dim), True, dropout_p=0.25, causal=True)
 
 
 @pytest.mark.parametrize("p", [1e-12, 0.01, 0.5, 0.9])

@@ -14,8 +14,9 @@ def test_shapes(grad, shape, window):
 
 @pytest.mark.backward
 @pytest.mark.parametrize("shape", ["odd", "packed"])
-def test_the_fused_sweep(fused, shape):
-    check(sharpened(build(shape, dim=128)), True, softcap=5.0, causal=True)
+@pytest.mark.parametrize("dim", [64, 128])
+def test_the_fused_sweep(fused, shape, dim):
+    check(sharpened(build(shape, dim=dim)), True, softcap=5.0, causal=True)
 
 
 @pytest.mark.parametrize("softcap", [0.25, 10, 50.0])

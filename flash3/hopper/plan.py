@@ -200,10 +200,11 @@ def mean_rows_k(problem: Problem) -> int:
 
 
 def mean_keys_seen(problem: Problem) -> int:
-    """Roughly how many keys a query sees."""
-    keys = mean_rows_k(problem)
+    """Roughly how many keys a query sees. Packed lengths are on the device, and are taken to be cuts at
+    random: most queries then lie in the longer sequences."""
+    keys = ceil_div(2 * problem.rows_k, problem.batch + 1) if problem.packed_k else problem.rows_k
     left, right = (keys // 2 if side is None else side for side in problem.window)
-    return min(left + right + 1, keys)
+    return min(left + right + 1, keys, problem.chunk or keys)
 
 
 def is_triangular(problem: Problem) -> bool:

@@ -11,6 +11,7 @@ from flash3.problem import Problem
 FUSED_FROM = 1000
 WIDE_CAUSAL_FACTOR = 1.28  # more under a causal mask at head dims over 64
 ONE_WAVE_FACTOR = 0.64  # and fewer with no such mask, if all tiles run at once
+COSTLY_FACTOR = 0.45  # and fewer with dropout or softcap, whose arithmetic the split sweeps do twice
 DENSITY = 1 / 6  # of a block mask, which the host does not read. Low, as a sparser one costs that sweep more
 
 
@@ -28,6 +29,7 @@ class Row(NamedTuple):
 
 PAIR = Sweep("kv", 2, 64, paired=True, pingpong=False, greedy=True)
 
+# A fused sweep's reductions wait in L1, which doubles if shared memory stays within 196 KiB.
 # fmt: off
 TABLE = (
     Row(
@@ -43,10 +45,7 @@ TABLE = (
                 tensor_deltas=True,
             ),
         ),
-        fused=Sweep(
-            "qkv", 2, 96, 32, owned_stages=2, held=(64, 64), stage_output=True, greedy=True,
-            tensor_deltas=True,
-        ),
+        fused=Sweep("qkv", 2, 96, 32, owned_stages=2, held=(64, 64), greedy=True, tensor_deltas=True),
     ),
     Row(
         96, 96,
@@ -57,7 +56,7 @@ TABLE = (
             Sweep("q", 3, 64, stage_output=True),
             Sweep("kv", 2, 96, 48, stage_output=True),
         ),
-        fused=Sweep("qkv", 2, 80, greedy=True, preload=True),
+        fused=Sweep("qkv", 2, 64, held=(96, 0), greedy=True, preload=True, tensor_deltas=True),
     ),
     Row(
         128, 128,
@@ -65,14 +64,20 @@ TABLE = (
         cached=Tiling(3, 80, 48),
         split=(
             Sweep("q", 2, 128, 64, stage_output=True),
-            Sweep("kv", 2, 64, 32, stages=3, stage_output=True, pingpong=False, preload=True),
+            Sweep(
+                "kv", 2, 64, 32, held=(32, 0), stage_output=True, pingpong=False, greedy=True, preload=True,
+                tensor_deltas=True,
+            ),
         ),
-        fused=Sweep("qkv", 2, 64, stages=3, greedy=True, preload=True, tensor_deltas=True),
+        fused=Sweep("qkv", 2, 64, greedy=True, preload=True, tensor_deltas=True),
     ),
     Row(
         192, 128,
         forward=Tiling(2, 128, 64, paced=True),
-        split=(Sweep("q", 2, 80, 48), Sweep("kv", 2, 48, stages=4, greedy=True, preload=True)),
+        split=(
+            Sweep("q", 2, 80, 48),
+            Sweep("kv", 2, 48, stages=4, greedy=True, preload=True, tensor_deltas=True),
+        ),
     ),
     Row(
         256, 256,
@@ -95,6 +100,10 @@ CROWDED = (
             Sweep("q", 3, 64, stages=4, stage_output=True, pingpong=False),
             Sweep("kv", 2, 96, 48, stages=3, owned_stages=2, stage_output=True, pingpong=False),
         ),
+        fused=Sweep(
+            "qkv", 2, 64, stages=4, owned_stages=2, held=(64, 64), stage_output=True, greedy=True,
+            preload=True,
+        ),
     ),
     Row(
         128, 128,
@@ -103,6 +112,7 @@ CROWDED = (
             Sweep("q", 2, 80, 48, stage_output=True),
             Sweep("kv", 2, 48, stages=3, stage_output=True, pingpong=False),
         ),
+        fused=Sweep("qkv", 2, 48, stages=3, greedy=True, preload=True),
     ),
     Row(256, 256, forward=Tiling(2, 64, 0), split=(Sweep("q", 2, 32), PAIR)),
 )
@@ -132,7 +142,7 @@ BLOCKS = (
     SPARSE[1]._replace(
         forward=Tiling(2, 128, 0, q_stages=2, stage_output=True, paced=True),
         split=(Sweep("q", 2, 128, stage_output=True), SPARSE[1].split[1]),
-        fused=Sweep("qkv", 2, 64, stages=3, greedy=True, preload=True),
+        fused=Sweep("qkv", 2, 64, greedy=True, preload=True),
     ),
     SPARSE[2],
 )
@@ -196,7 +206,8 @@ def backward_choices(variant: Variant, deterministic: bool) -> list[tuple[Sweep,
     split = row.split
     if variant.features.alibi and row is TABLE[0]:  # its slopes take the registers for these
         split = tuple(replace(x, greedy=False, tensor_deltas=False) for x in split)
-    return [split] if deterministic or row.fused is None else [split, (row.fused,)]
+    # A bias has its residues and its gradient from the sweep for dQ.
+    return [split] if deterministic or variant.features.bias or not row.fused else [split, (row.fused,)]
 
 
 def backward_sweeps(variant: Variant, problem: Problem, sms: int) -> tuple[Sweep, ...]:
@@ -206,6 +217,7 @@ def backward_sweeps(variant: Variant, problem: Problem, sms: int) -> tuple[Sweep
         factor = WIDE_CAUSAL_FACTOR if variant.dim > PANEL else 1
     else:
         factor = ONE_WAVE_FACTOR if count_key_tiles(problem, FUSED_ROWS) <= sms else 1
+    factor *= COSTLY_FACTOR if problem.dropout or problem.softcap else 1
     return choices[-1 if seen >= FUSED_FROM * factor else 0]
 
 
