@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,6 +14,7 @@ from tests import reference
 GPU = torch.cuda.is_available()
 HOPPER = GPU and torch.cuda.get_device_capability() == (9, 0)
 DEVICE = torch.device("cuda" if GPU else "cpu")
+CARD = SimpleNamespace(name="NVIDIA H100", multi_processor_count=132)  # for tests that fake one
 
 
 @dataclass

@@ -12,6 +12,7 @@ import flash3
 from flash3 import cache_dispatch, dispatch
 from flash3.hopper import append, backward, cache, compiler, forward, precompile, quantiser, serving, terms
 from flash3.problem import E4M3
+from tests.cases import CARD
 from tests.test_cli import invoke
 
 BF16 = torch.bfloat16
@@ -47,7 +48,7 @@ def loaded(monkeypatch):
     """The kernels that calls load, with the CPU passing for a Hopper GPU on which launches do nothing."""
     kernels = set()
     monkeypatch.setattr(dispatch, "is_hopper", lambda device: True)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: Mock(multi_processor_count=132))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: CARD)
     monkeypatch.setattr(cache, "launcher", lambda kernel: kernels.add(kernel) or Mock())
     monkeypatch.setattr(compiler, "constant", lambda values: values)
     for module in (append, backward, forward, quantiser, serving, terms):

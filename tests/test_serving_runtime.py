@@ -289,3 +289,17 @@ def test_opcheck(appends):
     flat = cache_ops.flatten(operands, CacheOptions(Options(None, True, (-1, -1), False, None), 0))
     report = torch.library.opcheck(cache_ops.append_op if appends else cache_ops.read_op, flat)
     assert set(report.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(
+    ("card", "dim", "dtype", "expected"),
+    [
+        ("NVIDIA H100 80GB HBM3", 128, torch.bfloat16, 256),
+        ("NVIDIA H100 80GB HBM3", 64, torch.bfloat16, 128),
+        ("NVIDIA H100 80GB HBM3", 128, torch.float8_e4m3fn, 128),
+        ("NVIDIA H200", 128, torch.bfloat16, 128),
+    ],
+)
+def test_the_size_of_a_fetch_suits_the_card_and_the_head(card, dim, dtype, expected):
+    fetch_bytes = pytest.importorskip("flash3.hopper.serving").fetch_bytes
+    assert fetch_bytes(torch.empty(1, dim, dtype=dtype), card) == expected

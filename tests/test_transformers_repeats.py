@@ -13,6 +13,7 @@ from flash3.hopper import cache, compiler, serving
 from flash3.integrations.transformers_attention import attend
 from flash3.integrations.transformers_masks import Pattern
 from flash3.kernels.serving.layout import Addresses
+from tests.cases import CARD
 
 BATCH, KEYS, DIM = 2, 24, 64
 OUT, WORKSPACE = map(Addresses._fields.index, ("out", "workspace"))
@@ -22,7 +23,7 @@ OUT, WORKSPACE = map(Addresses._fields.index, ("out", "workspace"))
 def launches(monkeypatch):
     """With the CPU passing for a Hopper GPU."""
     monkeypatch.setattr(dispatch, "is_hopper", lambda device: True)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: Mock(multi_processor_count=132))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: CARD)
     monkeypatch.setattr(cache, "launcher", lambda kernel: kernel)
     monkeypatch.setattr(compiler, "constant", lambda values: values)
     monkeypatch.setattr(cache_dispatch, "_plans", {})

@@ -56,6 +56,11 @@ def descale(x: Tensor | None, problem: CacheProblem) -> Descale:
     return Descale._make(stride * x.itemsize for stride in x.expand(shape).stride())
 
 
+def fetch_bytes(x: Tensor, card: str) -> int:
+    """An H100's DRAM prefers 256 at a time, unless half are another head's. An H200's is 8% slower so."""
+    return 256 if "H100" in card and x.shape[-1] * x.itemsize % 256 == 0 else 128
+
+
 def load(variant: Variant, tiling: Tiling) -> compiler.Launcher:
     return cache.launcher(Serving(variant, tiling))
 
@@ -71,6 +76,7 @@ class ServingPass:
         block_bytes = tiling.block_keys * (attention.dim + attention.dim_v) * problem.dtype.itemsize
         stages = tiling.e4m3_stages if variant.cache == "e4m3" else tiling.stages
         self.in_flight = min(max(round(IN_FLIGHT_BYTES / block_bytes), 2), stages)
+        self.card = torch.cuda.get_device_properties(attention.device).name
         self.launcher = load(variant, tiling)
         self.terms = TermsPass(attention, variant.features, problem.tree) if variant.features else None
         self.geometries: dict[tuple[object, ...], Any] = {}
@@ -138,6 +144,7 @@ class ServingPass:
                 paging(problem, operands),
                 *plan.pieces(problem, self.tiling.block_keys),
                 self.in_flight,
+                *(fetch_bytes(x, self.card) for x in tensors[2:4]),
                 min(problem.max_splits or plan.MAX_ROWS, plan.MAX_ROWS),
                 WAVE_KEYS,
                 *(descale(x, problem) for x in descales),

@@ -53,13 +53,14 @@ class Box(NamedTuple):
 
 
 def describe(
-    address: Int64, layout: Layout, rows: Int32 | int, heads: Int32 | int = 1, fetch: int = 128
+    address: Int64, layout: Layout, rows: Int32 | int, heads: Int32 | int = 1, fetch: Int32 | int = 128
 ) -> TensorMap:
     """Host side: the map for tiles of `rows` rows of `heads` heads each, heads varying fastest.
 
     L2 fetches this many bytes at a time, 128 or 256.
     """
     strides = (layout.head_stride, layout.row_stride, *(1 << shift for shift in SLIDE_SHIFTS))
+    promotions = tensor_map.TensorMapL2Promotion
     return tensor_map.create_tensor_map_tiled(
         address,
         Float16,  # any 16-bit type copies alike
@@ -67,7 +68,7 @@ def describe(
         global_strides=[Int64(stride >> 4) for stride in strides],
         box_dims=[PANEL, heads, rows, 1, 1],
         swizzle=tensor_map.TensorMapSwizzle.s128b,
-        l2_promotion=getattr(tensor_map.TensorMapL2Promotion, f"l2_{fetch}b"),
+        l2_promotion=select(Int32(fetch) == 256, int(promotions.l2_256b), int(promotions.l2_128b)),
     )
 
 

@@ -66,8 +66,8 @@ class Serving:
         kernel = self.flash3_serving(
             describe(at.q, geometry.q, packing.positions, packing.heads),
             describe(at.qv, geometry.qv, packing.positions, packing.heads),
-            describe(at.k, geometry.k, geometry.piece, fetch=self._fetch(self.variant.dim)),
-            describe(at.v, geometry.v, geometry.piece, fetch=self._fetch(self.variant.dim_v)),
+            describe(at.k, geometry.k, geometry.piece, fetch=geometry.k_fetch),
+            describe(at.v, geometry.v, geometry.piece, fetch=geometry.v_fetch),
             describe(at.out, geometry.out, packing.positions, packing.heads),
             geometry,
             at,
@@ -137,10 +137,6 @@ class Serving:
     def _widens(self) -> bool:
         """Which takes one more warpgroup."""
         return self.variant.cache == "e4m3"
-
-    def _fetch(self, dim: int) -> int:
-        """DRAM prefers 256 bytes at a time, unless half of them are another head's."""
-        return 128 if dim * (1 if self._widens else 2) % 256 else 256
 
     def _allocate(self, arena: Arena) -> tuple[Buffers, TileRing, TileRing]:
         """The consumers' buffers, and the rings into which K and V are loaded."""

@@ -60,6 +60,8 @@ class Geometry(NamedTuple):
     piece: Int32  # keys that one TMA copy takes
     alignment: Int32  # of the slot at which it may start; 0 if pages are too small for TMA
     in_flight: Int32  # blocks of K, and of V, that a tile loads at once if no other reads them
+    k_fetch: Int32  # bytes that L2 takes from DRAM at a time
+    v_fetch: Int32
     max_splits: Int32
     wave_keys: Int32  # that a CTA must have for each split that it is to take
     q_descale: Descale
