@@ -1,3 +1,4 @@
+import math
 import os
 import zlib
 from unittest.mock import Mock
@@ -82,5 +83,5 @@ def _launches_attention(monkeypatch):
 @pytest.fixture
 def fused(monkeypatch):
     """Makes short sequences take the backward sweep that long ones do, unless they are deterministic."""
-    monkeypatch.setattr(tiling, "FUSED_FROM", 0)
+    monkeypatch.setattr(tiling, "mean_keys_seen", lambda problem: math.inf)
     monkeypatch.setattr(dispatch, "_plans", {})

@@ -1,5 +1,6 @@
 """compute-sanitizer's memcheck and synccheck. Run as a module, this file is what they watch."""
 
+import math
 import os
 import re
 import shutil
@@ -29,7 +30,7 @@ pytestmark = pytest.mark.backward
 
 @contextmanager
 def fusing():
-    with patch.object(tiling, "FUSED_FROM", 0), patch.object(dispatch, "_plans", {}):
+    with patch.object(tiling, "mean_keys_seen", return_value=math.inf), patch.object(dispatch, "_plans", {}):
         yield
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from flash3 import dispatch
-from flash3.hopper import chain, tiling
+from flash3.hopper import chain, plan, tiling
 from tests import cases, eight_bit, serving, terms
 from tests.cases import randn
 from tests.soak import draws, rounds
@@ -31,7 +31,7 @@ def pytest_generate_tests(metafunc):
 def _build_on_the_host_and_fuse_early(monkeypatch):
     for module in (cases, eight_bit, serving, terms):
         monkeypatch.setattr(module, "DEVICE", torch.device("cpu"))
-    monkeypatch.setattr(tiling, "FUSED_FROM", 24)
+    monkeypatch.setattr(tiling, "mean_keys_seen", lambda problem: 30 * plan.mean_keys_seen(problem))
     monkeypatch.setattr(chain, "LARGE", 2**15)
     monkeypatch.setattr(dispatch, "_plans", {})
 

@@ -25,11 +25,12 @@ CLOSING_WARPS = 24  # an SM
 LARGE = 2**22  # elements of Q, from which a pass's tensors outgrow L2
 SIDE_BY_SIDE_KEYS = 600  # the most keys a query sees where DRAM binds
 TENSOR_KEYS = 150  # reading or writing a row takes as long as one product with this many keys
-BOOKEND_KEYS = 80  # and on one SM, both bookends take as long as the fused sweep does for this many
+BOOKEND_KEYS = 125  # and on one SM, both bookends take as long as the fused sweep does for this many
 EXPOSED_KEYS = 200  # or for this many, if they have the card to themselves and it waits
+SWEEP_KEYS = 500  # and the sweep's own starts and ends, as long as for this many
 BRISK_WARPS = 10  # of the first bookend on an SM. More take longer than the sweep does to start
 MIN_SPARED = 3  # SMs. Bookends that need fewer are too brief to be worth any
-MAX_STRETCH = 1.1  # of the fused sweep, by the SMs that it leaves to the bookends
+MAX_STRETCH = 1.15  # of the fused sweep, by the SMs that it leaves to the bookends
 
 
 class Place(NamedTuple):
@@ -107,11 +108,11 @@ def _opening_warps(items: int, idle: int, sms: int) -> int:
 def _spared(problem: Problem, keys: Cut, sms: int) -> int:
     """SMs on which the bookends run beside the sweep."""
     seen, tickets = plan.mean_keys_seen(problem), _tickets(problem, keys)
-    wanted = ceil_div(sms * BOOKEND_KEYS, seen + BOOKEND_KEYS)
+    wanted = ceil_div(sms * BOOKEND_KEYS, seen + SWEEP_KEYS + BOOKEND_KEYS)
     if not (_is_large(problem) and MIN_SPARED <= wanted <= sms // 4 and tickets >= 2 * sms):
         return 0
     if plan.is_triangular(problem):
-        return wanted + 1
+        return wanted
     waves = ceil_div(tickets, sms - wanted)  # tiles are alike: it spares all that so many whole waves allow
     pays = waves / ceil_div(tickets, sms) <= min(MAX_STRETCH, 1 + EXPOSED_KEYS / seen)
     return sms - ceil_div(tickets, waves) if pays else 0

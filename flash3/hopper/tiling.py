@@ -7,11 +7,9 @@ from flash3.hopper.plan import ceil_div, count_key_tiles, is_triangular, mean_ke
 from flash3.kernels.config import FUSED_ROWS, PANEL, SHARED_BYTES, Sweep, Tiling, Variant
 from flash3.problem import Problem
 
-# Keys that a query must see for the fused sweep to pay for its passes over memory.
-FUSED_FROM = 1000
-WIDE_CAUSAL_FACTOR = 1.28  # more under a causal mask at head dims over 64
-ONE_WAVE_FACTOR = 0.64  # and fewer with no such mask, if all tiles run at once
-COSTLY_FACTOR = 0.45  # and fewer with dropout or softcap, whose arithmetic the split sweeps do twice
+# Where all tiles of keys run at once, it is the longest that counts, and not the work.
+ONE_WAVE_KEYS = 640  # the most that `fused_from` then is
+ONE_WAVE_CAUSAL_FACTOR = 1.4  # on `fused_from`, if the mask is causal
 DENSITY = 1 / 6  # of a block mask, which the host does not read. Low, as a sparser one costs that sweep more
 
 
@@ -21,15 +19,16 @@ class Row(NamedTuple):
     dim: int
     dim_v: int
     forward: Tiling
-    split: tuple[Sweep, ...]  # deterministic, and with no workspace
+    split: tuple[Sweep, Sweep]  # deterministic, and with no workspace
     fused: Sweep | None = None  # five GEMMs in place of seven, but two more passes over memory
+    fused_from: float = 1000  # keys that a query must see for that to pay
     sliding: Tiling | None = None  # the forward pass under a sliding window, where it differs
     cached: Tiling | None = None  # and on a cache, whose loads cost more
 
 
 PAIR = Sweep("kv", 2, 64, paired=True, pingpong=False, greedy=True)
 
-# A fused sweep's reductions wait in L1, which doubles if shared memory stays within 196 KiB.
+# A fused sweep is faster within 196 KiB of shared memory, which leaves twice as much L1 to its reductions.
 # fmt: off
 TABLE = (
     Row(
@@ -39,13 +38,14 @@ TABLE = (
         ),
         sliding=Tiling(3, 96, 32, stages=4, q_in_registers=True, stage_output=True),
         split=(
-            Sweep("q", 3, 64, stages=5, owned_stages=2, stage_output=True, pingpong=False),
+            Sweep("q", 3, 80, 48, stages=4, owned_stages=2, stage_output=True, pingpong=False),
             Sweep(
                 "kv", 2, 128, 80, stages=3, owned_stages=2, stage_output=True, pingpong=False, greedy=True,
                 tensor_deltas=True,
             ),
         ),
         fused=Sweep("qkv", 2, 96, 32, owned_stages=2, held=(64, 64), greedy=True, tensor_deltas=True),
+        fused_from=600,
     ),
     Row(
         96, 96,
@@ -57,6 +57,7 @@ TABLE = (
             Sweep("kv", 2, 96, 48, stage_output=True),
         ),
         fused=Sweep("qkv", 2, 64, held=(96, 0), greedy=True, preload=True, tensor_deltas=True),
+        fused_from=700,
     ),
     Row(
         128, 128,
@@ -70,6 +71,7 @@ TABLE = (
             ),
         ),
         fused=Sweep("qkv", 2, 64, greedy=True, preload=True, tensor_deltas=True),
+        fused_from=900,
     ),
     Row(
         192, 128,
@@ -89,7 +91,8 @@ TABLE = (
         ),
     ),
 )
-# Dropout and attn_mask need more registers. The other options of the score do not.
+# Dropout and attn_mask need more registers. The other options of the score do not. The split sweeps do
+# their arithmetic twice, so fusing pays sooner.
 CROWDED = (
     Row(
         64, 64,
@@ -104,6 +107,7 @@ CROWDED = (
             "qkv", 2, 64, stages=4, owned_stages=2, held=(64, 64), stage_output=True, greedy=True,
             preload=True,
         ),
+        fused_from=450,
     ),
     Row(
         128, 128,
@@ -113,6 +117,7 @@ CROWDED = (
             Sweep("kv", 2, 48, stages=3, stage_output=True, pingpong=False),
         ),
         fused=Sweep("qkv", 2, 48, stages=3, greedy=True, preload=True),
+        fused_from=500,
     ),
     Row(256, 256, forward=Tiling(2, 64, 0), split=(Sweep("q", 2, 32), PAIR)),
 )
@@ -201,24 +206,28 @@ def serving_tiling(variant: Variant, decodes: bool) -> Tiling:
 
 def backward_choices(variant: Variant, deterministic: bool) -> list[tuple[Sweep, ...]]:
     """Every sequence of sweeps that some shape would get."""
-    # Softcap's derivative takes registers that only the sweeps of the largest head dims have to spare.
-    row = _row(variant, crowded=variant.features.softcap and variant.dim <= 2 * PANEL)
-    split = row.split
-    if variant.features.alibi and row is TABLE[0]:  # its slopes take the registers for these
-        split = tuple(replace(x, greedy=False, tensor_deltas=False) for x in split)
-    # A bias has its residues and its gradient from the sweep for dQ.
-    return [split] if deterministic or variant.features.bias or not row.fused else [split, (row.fused,)]
+    row, features = _backward_row(variant), variant.features
+    queries, keys = row.split
+    if features.alibi and row is TABLE[0]:  # its slopes take the registers for these
+        keys = replace(keys, greedy=False, tensor_deltas=False)
+    if features.softcap and row is TABLE[3]:  # and its derivative, those for a wider step
+        keys = replace(keys, block=32)
+    if deterministic or features.bias or not row.fused:  # a bias has its residues from the sweep for dQ
+        return [(queries, keys)]
+    return [(queries, keys), (row.fused,)]
 
 
 def backward_sweeps(variant: Variant, problem: Problem, sms: int) -> tuple[Sweep, ...]:
-    choices = backward_choices(variant, problem.deterministic)
+    least = _backward_row(variant).fused_from
+    if count_key_tiles(problem, FUSED_ROWS) <= sms:
+        least = least * ONE_WAVE_CAUSAL_FACTOR if is_triangular(problem) else min(least, ONE_WAVE_KEYS)
     seen = mean_keys_seen(problem) * (DENSITY if problem.block_size else 1)
-    if is_triangular(problem):
-        factor = WIDE_CAUSAL_FACTOR if variant.dim > PANEL else 1
-    else:
-        factor = ONE_WAVE_FACTOR if count_key_tiles(problem, FUSED_ROWS) <= sms else 1
-    factor *= COSTLY_FACTOR if problem.dropout or problem.softcap else 1
-    return choices[-1 if seen >= FUSED_FROM * factor else 0]
+    return backward_choices(variant, problem.deterministic)[-1 if seen >= least else 0]
+
+
+def _backward_row(variant: Variant) -> Row:
+    """Softcap's derivative takes registers that only the sweeps of the largest head dims have to spare."""
+    return _row(variant, crowded=variant.features.softcap and variant.dim <= 2 * PANEL)
 
 
 def _look_up(table: dict[tuple[int, int], Tiling], variant: Variant) -> Tiling:
