@@ -77,9 +77,10 @@ class Work:
             return self
         return replace(self, begin=select(self.end > self.begin, self.begin & -size, self.begin))
 
-    def rank_of(self, warpgroup: Int32 | int, count: int) -> Int32:
+    def share_of(self, warpgroup: Int32 | int, count: int, partition: Partition) -> Share:
+        """The ranks of `count` warpgroups go round, starting from the lead."""
         rank = warpgroup - self.lead
-        return select(rank < 0, rank + count, rank)
+        return self.share(select(rank < 0, rank + count, rank) if count > 1 else 0, partition)
 
     def share(self, rank: Int32 | int, partition: Partition) -> Share:
         position = self.position + rank * partition.packing.positions

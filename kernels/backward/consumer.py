@@ -164,7 +164,7 @@ class Consumer:
             self.statistics.request(box._replace(end=select(work.sequence >= 0, box.end, 0)))
 
     def _share(self, work: Work) -> Share:
-        return work.share(work.rank_of(self.index, self.sweep.row_groups), self.walk.call.partition)
+        return work.share_of(self.index, self.sweep.row_groups, self.walk.call.partition)
 
     def _site(self, step: Step) -> Site:
         return self.scoring.site(step.work, step.share, self.rows, step.stop.head)

@@ -74,7 +74,7 @@ class Producer:
 
     def _fill(self, sides: list[Side], work: Work) -> None:
         count = self.sweep.row_groups
-        shares = [work.share(work.rank_of(group, count), self.walk.call.partition) for group in range(count)]
+        shares = [work.share_of(group, count, self.walk.call.partition) for group in range(count)]
         if not self.sweep.owns_keys:  # the consumers will read O, for delta
             for share in shares:
                 self.out.prefetch(sides[0].first_value.columns, work.source(share, work.head))

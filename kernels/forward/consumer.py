@@ -210,8 +210,7 @@ class Consumer:
         self.output.write(box, o.finished(self.variant.dtype, live))
 
     def share(self, work: Work) -> Share:
-        groups = self.tiling.row_groups(self.variant)
-        return work.share(work.rank_of(self.index, groups) if groups > 1 else 0, self.partition)
+        return work.share_of(self.index, self.tiling.row_groups(self.variant), self.partition)
 
     def next_visit(self) -> Visit:
         self.tracer.mark(Phase.WAIT_WORK)

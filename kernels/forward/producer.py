@@ -41,7 +41,7 @@ class Producer:
 
         def load_tile(work: Work) -> None:
             for group, ring in enumerate(rings):
-                self._load_share(q, ring, work, work.share(work.rank_of(group, len(rings)), self.partition))
+                self._load_share(q, ring, work, work.share_of(group, len(rings), self.partition))
 
         return load_tile
 
