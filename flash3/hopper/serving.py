@@ -66,8 +66,8 @@ def load(variant: Variant, tiling: Tiling) -> compiler.Launcher:
 
 
 class ServingPass:
-    def __init__(self, problem: CacheProblem, variant: Variant, tiling: Tiling, sms: int) -> None:
-        self.problem, self.tiling, attention = problem, tiling, problem.attention
+    def __init__(self, problem: CacheProblem, variant: Variant, tiling: Tiling, sms: int, card: str) -> None:
+        self.problem, self.tiling, self.card, attention = problem, tiling, card, problem.attention
         self.cut = plan.cut_requests(attention, tiling.row_groups(variant), sms)
         self.out_shape, self.out_dtype = attention.out_shape, attention.out_dtype
         self.negates = attention.scale < 0 and variant.cache != "e4m3"
@@ -76,7 +76,6 @@ class ServingPass:
         block_bytes = tiling.block_keys * (attention.dim + attention.dim_v) * problem.dtype.itemsize
         stages = tiling.e4m3_stages if variant.cache == "e4m3" else tiling.stages
         self.in_flight = min(max(round(IN_FLIGHT_BYTES / block_bytes), 2), stages)
-        self.card = torch.cuda.get_device_properties(attention.device).name
         self.launcher = load(variant, tiling)
         self.terms = TermsPass(attention, variant.features, problem.tree) if variant.features else None
         self.geometries: dict[tuple[object, ...], Any] = {}

@@ -44,7 +44,8 @@ class HopperCache:
         attention = problem.attention
         plan.check_rows(attention)
         self.problem = replace(problem, max_splits=1) if attention.deterministic else problem
-        self.sms = torch.cuda.get_device_properties(attention.device).multi_processor_count
+        properties = torch.cuda.get_device_properties(attention.device)
+        self.sms, self.card = properties.multi_processor_count, properties.name
         self.variant = serving_variant(problem)
         # The two round differently, and a deterministic request must not depend on its neighbours.
         self.choices = (
@@ -87,7 +88,7 @@ class HopperCache:
 
         for choice in self.choices:  # so that a new shape never compiles
             load(self.variant, choice)
-        return ServingPass(self.problem, self.variant, self.tiling, self.sms)
+        return ServingPass(self.problem, self.variant, self.tiling, self.sms, self.card)
 
     @cached_property
     def _append(self) -> "AppendPass":
