@@ -24,6 +24,8 @@ class Row(NamedTuple):
     fused_from: float = 1000  # keys that a query must see for that to pay
     sliding: Tiling | None = None  # the forward pass under a sliding window, where it differs
     cached: Tiling | None = None  # and on a cache, whose loads cost more
+    alibi: Sweep | None = None  # the sweep for dK and dV, if the usual one has no registers for slopes
+    softcap: Sweep | None = None  # or for a cap's derivative
 
 
 PAIR = Sweep("kv", 2, 64, paired=True, pingpong=False, greedy=True)
@@ -44,6 +46,7 @@ TABLE = (
                 tensor_deltas=True,
             ),
         ),
+        alibi=Sweep("kv", 2, 128, 80, stages=3, owned_stages=2, stage_output=True, pingpong=False),
         fused=Sweep("qkv", 2, 96, 32, owned_stages=2, held=(64, 64), greedy=True, tensor_deltas=True),
         fused_from=600,
     ),
@@ -80,6 +83,7 @@ TABLE = (
             Sweep("q", 2, 80, 48),
             Sweep("kv", 2, 48, stages=4, greedy=True, preload=True, tensor_deltas=True),
         ),
+        softcap=Sweep("kv", 2, 32, stages=4, greedy=True, preload=True, tensor_deltas=True),
     ),
     Row(
         256, 256,
@@ -208,10 +212,10 @@ def backward_choices(variant: Variant, deterministic: bool) -> list[tuple[Sweep,
     """Every sequence of sweeps that some shape would get."""
     row, features = _backward_row(variant), variant.features
     queries, keys = row.split
-    if features.alibi and row is TABLE[0]:  # its slopes take the registers for these
-        keys = replace(keys, greedy=False, tensor_deltas=False)
-    if features.softcap and row is TABLE[3]:  # and its derivative, those for a wider step
-        keys = replace(keys, block=32)
+    if features.alibi and row.alibi:
+        keys = row.alibi
+    if features.softcap and row.softcap:
+        keys = row.softcap
     if deterministic or features.bias or not row.fused:  # a bias has its residues from the sweep for dQ
         return [(queries, keys)]
     return [(queries, keys), (row.fused,)]
