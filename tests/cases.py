@@ -1,14 +1,18 @@
 """Builds inputs, runs flash3 on them and compares. Padding and fresh memory always hold NaN."""
 
 import math
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flash3
+from flash3 import dispatch
+from flash3.hopper import tiling
 from tests import reference
 
 GPU = torch.cuda.is_available()
@@ -172,6 +176,13 @@ def check(case, grad, *, deterministic=False, tiling=None, slack=1, **options):
     assert all(x.is_contiguous() for x in results.values())
     verify(case, results, slack, seed=seed, **options)
     return results
+
+
+@contextmanager
+def fusing():
+    """Makes short sequences take the backward sweep that long ones do, unless they are deterministic."""
+    with patch.object(tiling, "mean_keys_seen", return_value=math.inf), patch.object(dispatch, "_plans", {}):
+        yield
 
 
 def next_seed():

@@ -1,4 +1,3 @@
-import math
 import os
 import zlib
 from unittest.mock import Mock
@@ -8,8 +7,8 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from flash3 import dispatch
-from flash3.hopper import tiling, waves
-from tests.cases import GPU, HOPPER
+from flash3.hopper import waves
+from tests.cases import GPU, HOPPER, fusing
 
 settings.register_profile(
     "quick",
@@ -81,7 +80,6 @@ def _launches_attention(monkeypatch):
 
 
 @pytest.fixture
-def fused(monkeypatch):
-    """Makes short sequences take the backward sweep that long ones do, unless they are deterministic."""
-    monkeypatch.setattr(tiling, "mean_keys_seen", lambda problem: math.inf)
-    monkeypatch.setattr(dispatch, "_plans", {})
+def fused():
+    with fusing():
+        yield

@@ -29,17 +29,18 @@ SHARING = {
 }
 
 
-def chain_of(batch, rows_q, rows_k, heads, group, dim, causal=False, packed=False, sms=132):
+def planned(batch, rows_q, rows_k, heads, group, dim, causal=False, packed=False, sms=132, options=()):
+    """The arguments of `chain.chain`."""
     sizes = {"batch": batch, "rows_q": rows_q, "rows_k": rows_k, "heads": heads * group, "heads_kv": heads}
     problem = replace(
-        stand_ins.attention(torch.bfloat16, dim, dim),
+        stand_ins.attention(torch.bfloat16, dim, dim, options),
         **sizes,
         packed_q=packed,
         packed_k=packed,
         window=(None, 0 if causal else None),
     )
     variant = attention_variant(problem)
-    return chain.chain(problem, variant, tiling.backward_sweeps(variant, problem, sms), sms)
+    return problem, variant, tiling.backward_sweeps(variant, problem, sms), sms
 
 
 @settings(max_examples=300)
@@ -55,7 +56,7 @@ def chain_of(batch, rows_q, rows_k, heads, group, dim, causal=False, packed=Fals
     sms=st.sampled_from([1, 7, 16, 78, 114, 132]),
 )
 def test_every_launch_gets_ctas_and_only_the_first_waits(**sizes):
-    launches, parts = chain_of(**sizes)
+    launches, parts = chain.chain(*planned(**sizes))
     assert [place.number for _, place in launches] == list(range(len(launches)))
     assert [place.joins for _, place in launches] == [0] + [1] * (len(launches) - 1)
     assert all(cut.ctas >= 1 for cut, _ in launches)
@@ -75,9 +76,9 @@ def test_tiles_of_keys_are_split_only_where_they_walk_far():
     assert [plan.cut_keys(x, 2, 132).packing[2] for x in (problem, windowed, chunked)] == [4, 1, 1]
 
 
-def gradients_by_sweep(*options, **sizes):
-    problem = replace(stand_ins.attention(torch.bfloat16, 128, 128, options), heads=16, heads_kv=16, **sizes)
-    return [x.gradients for x in tiling.backward_sweeps(attention_variant(problem), problem, 132)]
+def gradients_by_sweep(batch, rows, **others):
+    _, _, sweeps, _ = planned(batch, rows, rows, heads=16, group=1, dim=128, **others)
+    return [x.gradients for x in sweeps]
 
 
 @pytest.mark.parametrize(
@@ -94,13 +95,12 @@ def gradients_by_sweep(*options, **sizes):
     ids=str,
 )
 def test_which_passes_are_fused(options, rows, expected):
-    assert gradients_by_sweep(*options, batch=16, rows_q=rows, rows_k=rows) == expected
+    assert gradients_by_sweep(16, rows, options=options) == expected
 
 
 def test_a_packed_batch_counts_for_its_longer_sequences():
-    packing = {"packed_q": True, "packed_k": True, "rows_q": 32 * 600, "rows_k": 32 * 600}
-    assert gradients_by_sweep(batch=32, **packing) == ["qkv"]
-    assert gradients_by_sweep(batch=32, rows_q=600, rows_k=600) == ["q", "kv"]
+    assert gradients_by_sweep(32, 32 * 600, packed=True) == ["qkv"]
+    assert gradients_by_sweep(32, 600) == ["q", "kv"]
 
 
 @pytest.mark.parametrize("dim", [64, 96, 128])
@@ -117,7 +117,7 @@ def test_the_scenarios_leave_sms_to_another_launch(scenario):
     *_, rows, heads, dim = case.q.shape
     heads_kv = case.k.shape[-2]
     sizes = len(case.spans_q), rows, rows, heads_kv, heads // heads_kv, dim
-    (first, place), *_ = chain_of(*sizes, causal=bool(mask), packed=case.q.ndim == 3).launches
+    (first, place), *_ = chain.chain(*planned(*sizes, causal=bool(mask), packed=case.q.ndim == 3)).launches
     assert (place.stayers or first.ctas) < 100
     assert not place.stayers or math.prod(case.q.shape[:-1]) > place.rounds * 132 * OPENING_WARPS * 16
 

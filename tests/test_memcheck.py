@@ -1,6 +1,5 @@
 """compute-sanitizer's memcheck and synccheck. Run as a module, this file is what they watch."""
 
-import math
 import os
 import re
 import shutil
@@ -17,21 +16,15 @@ import torch
 
 import flash3
 from flash3 import dispatch
-from flash3.hopper import tiling, waves
+from flash3.hopper import waves
 from flash3.problem import E4M3
 from tests import serving, terms
-from tests.cases import compute, dense, int32
+from tests.cases import compute, dense, fusing, int32
 from tests.test_combine import parts
 from tests.test_precompile import loaded  # noqa: F401
 from tests.test_tiling import MASKS, awkward
 
 pytestmark = pytest.mark.backward
-
-
-@contextmanager
-def fusing():
-    with patch.object(tiling, "mean_keys_seen", return_value=math.inf), patch.object(dispatch, "_plans", {}):
-        yield
 
 
 @contextmanager
