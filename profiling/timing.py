@@ -10,7 +10,8 @@ import torch
 T = TypeVar("T")
 Call = Callable[[], object]
 
-MAX_REPEATS = 256  # more launches than this can fill the driver's queue, and the host would stall
+MAX_REPEATS = 256
+FEW_REPEATS = 16  # a call that is still late at so few waits for the GPU of its own accord
 CYCLES_PER_US = 2000  # Hopper's top clock; a slower one only sleeps longer
 
 
@@ -19,6 +20,7 @@ class Cost(NamedTuple):
 
     gpu: float
     host: float
+    late: bool = False  # the GPU woke before the last call was queued, so `gpu` may hold host time
 
 
 def time_interleaved(calls: Mapping[str, Call], samples: int = 5, sample_ms: float = 20) -> dict[str, float]:
@@ -30,7 +32,11 @@ def time_interleaved(calls: Mapping[str, Call], samples: int = 5, sample_ms: flo
     times: dict[str, list[float]] = {name: [] for name in calls}
     for index in range(samples):
         for name in running_order(list(calls), index):
-            times[name].append(_sample(calls[name], repeats[name], sleep_us).gpu)
+            cost = _sample(calls[name], repeats[name], sleep_us)
+            while cost.late and repeats[name] > FEW_REPEATS:  # the driver queues only about 1000 launches
+                repeats[name] //= 2
+                cost = _sample(calls[name], repeats[name], sleep_us)
+            times[name].append(cost.gpu)
     return {name: median(values) for name, values in times.items()}
 
 
@@ -90,5 +96,6 @@ def _sample(call: Call, repeats: int, sleep_us: float) -> Cost:
         call()
     host_s = time.perf_counter() - began
     stop.record()
+    late = start.query()
     stop.synchronize()
-    return Cost(gpu=1e3 * start.elapsed_time(stop) / repeats, host=1e6 * host_s / repeats)
+    return Cost(1e3 * start.elapsed_time(stop) / repeats, 1e6 * host_s / repeats, late)

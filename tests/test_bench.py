@@ -132,6 +132,21 @@ def test_samples_last_20_ms_behind_a_sleep_that_covers_the_host(monkeypatch):
     assert min(sleep_us for *_, sleep_us in timed) > 200 * 300
 
 
+@pytest.mark.parametrize("launches", [1, 4, 5, 7, 40])
+def test_calls_that_would_overfill_the_queue_are_not_timed_at_the_hosts_pace(monkeypatch, launches):
+    def sample(call, repeats, sleep_us):
+        late = repeats * launches > 1000
+        return timing.Cost(gpu=300 if late else 20, host=300, late=late)
+
+    monkeypatch.setattr(timing, "_sample", sample)
+    assert timing.time_interleaved({"call": lambda: None}) == {"call": 20}
+
+
+def test_a_call_that_waits_for_the_gpu_is_timed_all_the_same(monkeypatch):
+    monkeypatch.setattr(timing, "_sample", lambda *_, **__: timing.Cost(gpu=50, host=50, late=True))
+    assert timing.time_interleaved({"call": lambda: None}) == {"call": 50}
+
+
 @directions
 def test_refusals_and_wrong_answers_are_noted_and_not_timed(simulated_gpu, monkeypatch, direction):
     def broken(case, inputs):
