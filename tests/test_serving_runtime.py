@@ -298,6 +298,7 @@ def test_opcheck(appends):
         ("NVIDIA H100 80GB HBM3", 64, torch.bfloat16, 128),
         ("NVIDIA H100 80GB HBM3", 128, torch.float8_e4m3fn, 128),
         ("NVIDIA H200", 128, torch.bfloat16, 128),
+        ("NVIDIA H200", 80, torch.bfloat16, 64),
     ],
 )
 def test_the_size_of_a_fetch_suits_the_card_and_the_head(card, dim, dtype, expected):

@@ -57,8 +57,12 @@ def descale(x: Tensor | None, problem: CacheProblem) -> Descale:
 
 
 def fetch_bytes(x: Tensor, card: str) -> int:
-    """An H100's DRAM prefers 256 at a time, unless half are another head's. An H200's is 8% slower so."""
-    return 256 if "H100" in card and x.shape[-1] * x.itemsize % 256 == 0 else 128
+    """An H100's DRAM prefers 256 at a time, unless half are another head's. An H200's is 8% slower so.
+    Where neighbouring heads share a line of L2, less keeps each from fetching the other's part."""
+    row = x.shape[-1] * x.itemsize
+    if row % 128 and x.stride(-2) == x.shape[-1]:
+        return 64
+    return 256 if "H100" in card and row % 256 == 0 else 128
 
 
 def load(variant: Variant, tiling: Tiling) -> compiler.Launcher:

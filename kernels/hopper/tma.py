@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import cutlass
 from cutlass import Boolean, Float16, Int32, Int64, cute
 from cutlass.experimental.cuda import tensor_map
 from cutlass.experimental.cuda.tensor_map import TensorMap
@@ -57,10 +58,9 @@ def describe(
 ) -> TensorMap:
     """Host side: the map for tiles of `rows` rows of `heads` heads each, heads varying fastest.
 
-    L2 fetches this many bytes at a time, 128 or 256.
+    L2 fetches this many bytes at a time: 32, 64, 128 or 256.
     """
     strides = (layout.head_stride, layout.row_stride, *(1 << shift for shift in SLIDE_SHIFTS))
-    promotions = tensor_map.TensorMapL2Promotion
     return tensor_map.create_tensor_map_tiled(
         address,
         Float16,  # any 16-bit type copies alike
@@ -68,7 +68,7 @@ def describe(
         global_strides=[Int64(stride >> 4) for stride in strides],
         box_dims=[PANEL, heads, rows, 1, 1],
         swizzle=tensor_map.TensorMapSwizzle.s128b,
-        l2_promotion=select(Int32(fetch) == 256, int(promotions.l2_256b), int(promotions.l2_128b)),
+        l2_promotion=cutlass.min(Int32(fetch) >> 6, 3),  # the driver numbers them from 0 to 3
     )
 
 
