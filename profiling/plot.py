@@ -57,7 +57,7 @@ def plot(report: Report, path: Path) -> None:
 def plot_overview(report: Report, path: Path) -> None:
     """Every case's ratio as a dot, in a column for each group and direction."""
     columns = {key: ratios for key, results in report.sections().items() if (ratios := score(results))}
-    figure = Figure(figsize=(12, 3.6), layout="constrained")
+    figure = Figure(figsize=(12, 4.6), layout="constrained")
     axes = figure.subplots()
     for place, (key, ratios) in enumerate(columns.items()):
         dots = [result.ratio for result in report.sections()[key] if result.ratio]
@@ -68,8 +68,8 @@ def plot_overview(report: Report, path: Path) -> None:
         axes.plot([place - 0.3, place + 0.3], [ratios.mean] * 2, color="black", linewidth=1.5)
         axes.text(place, max(dots) + 0.06, f"{ratios.mean:.2f}x", ha="center", fontsize=10)
     axes.axhline(1, color="dimgray", linewidth=0.8, linestyle="--")
-    labels = ["\n".join([*re.split(r" (?=\()", series), stage]) for stage, series in columns]
-    axes.set_xticks(range(len(columns)), labels, fontsize=9)
+    labels = [f"{stage} {series}" for stage, series in columns]
+    axes.set_xticks(range(len(columns)), labels, fontsize=9, rotation=35, ha="right", rotation_mode="anchor")
     axes.set_ylabel("Fastest peer's time over flash3's")
     axes.margins(x=0.01, y=0.1)
     axes.spines[["top", "right"]].set_visible(False)
