@@ -33,6 +33,7 @@ class Order(NamedTuple):
     across: Int32  # whether a padded batch goes out a head at a time, which keeps that head's bias in L2
     backwards: Int32  # whether a run's units go out last first, to meet what the launch before left in L2
     dealing: Int32  # DRAWN, FIRST_DEALT or ALL_DEALT
+    folded: Int32  # whether a ticket is worth two tiles: see backward/fold.py
 
 
 class Assignment(NamedTuple):

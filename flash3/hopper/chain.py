@@ -30,6 +30,10 @@ EXPOSED_KEYS = 200  # or for this many, if they have the card to themselves and 
 SWEEP_KEYS = 500  # and the sweep's own starts and ends, as long as for this many
 BRISK_WARPS = 10  # of the first bookend on an SM. More take longer than the sweep does to start
 MIN_SPARED = 3  # SMs. Bookends that need fewer are too brief to be worth any
+CROWDED_COLUMNS = 128  # of a group's heads together, past which the dQ of a causal sweep's tail outgrows L2
+CONVOY_COLUMNS = 16  # a convoy then has a tile for every so many columns of a head
+BRIEF_WAVES = 2  # of pairs of tiles, up to which a fold balances better than any order
+BRIEF_IDLE, LONG_IDLE = 1 / 10, 1 / 16  # the share of the SMs that a fold may leave idle
 MAX_STRETCH = 1.15  # of the fused sweep, by the SMs that it leaves to the bookends
 
 
@@ -85,7 +89,7 @@ def _narrowed(cut: Cut, share: float) -> Cut:
 
 def _around(problem: Problem, keys: Cut, sms: int) -> list[tuple[Cut, Place]]:
     """The fused sweep between its bookends."""
-    spared = _spared(problem, keys, sms)
+    keys, spared = _folded(problem, keys, sms) or (_convoyed(problem, keys, sms), _spared(problem, keys, sms))
     rows = WARP_ROWS * (1 + _is_large(problem))  # a small pass needs more tickets to fill the card
     opening, closing = (plan.cut_rows(problem, rows, x * sms) for x in (OPENING_WARPS, CLOSING_WARPS))
     warps = _opening_warps(opening.ctas, -_tickets(problem, keys) % sms, sms)
@@ -99,6 +103,39 @@ def _around(problem: Problem, keys: Cut, sms: int) -> list[tuple[Cut, Place]]:
     ]
 
 
+def _folded(problem: Problem, keys: Cut, sms: int) -> tuple[Cut, int] | None:
+    """The sweep and the SMs that it spares, if its pairs of tiles are alike and make nearly whole waves."""
+    if not plan.is_half_square(problem):
+        return None
+    pairs = problem.batch * keys.order.units * ceil_div(problem.rows_k, 2 * FUSED_ROWS)
+    brief = pairs <= BRIEF_WAVES * sms
+    if not (brief or _is_crowded(problem)):
+        return None
+    wanted = 0 if brief else round(_bookend_sms(problem, sms))
+    idle = sms - ceil_div(pairs, ceil_div(pairs, sms - wanted))
+    if idle > max((BRIEF_IDLE if brief else LONG_IDLE) * sms, wanted):
+        return None
+    order = keys.order._replace(convoy=1, tail_tiles=1, folded=1)
+    return keys._replace(order=order, ctas=sms - idle), 0 if brief or idle < MIN_SPARED else idle
+
+
+def _convoyed(problem: Problem, keys: Cut, sms: int) -> Cut:
+    """A crowded sweep gets a short tail of few heads, unless it is all tail, when balance counts for more."""
+    if not _is_crowded(problem) or _tickets(problem, keys) <= keys.order.tail_tiles:
+        return keys
+    convoy = max(keys.order.convoy, problem.dim // CONVOY_COLUMNS)
+    return keys._replace(order=keys.order._replace(convoy=convoy, tail_tiles=sms))
+
+
+def _is_crowded(problem: Problem) -> bool:
+    return plan.is_triangular(problem) and problem.heads // problem.heads_kv * problem.dim > CROWDED_COLUMNS
+
+
+def _bookend_sms(problem: Problem, sms: int) -> float:
+    """On which they would take as long as the sweep does on the rest."""
+    return sms * BOOKEND_KEYS / (plan.mean_keys_seen(problem) + SWEEP_KEYS + BOOKEND_KEYS)
+
+
 def _opening_warps(items: int, idle: int, sms: int) -> int:
     """Of each CTA. A sweep's CTA must wait for an SM that holds one, so they keep to as many as its last
     wave leaves idle if they can do so briskly, and otherwise spread out to end soon."""
@@ -108,7 +145,7 @@ def _opening_warps(items: int, idle: int, sms: int) -> int:
 def _spared(problem: Problem, keys: Cut, sms: int) -> int:
     """SMs on which the bookends run beside the sweep."""
     seen, tickets = plan.mean_keys_seen(problem), _tickets(problem, keys)
-    wanted = ceil_div(sms * BOOKEND_KEYS, seen + SWEEP_KEYS + BOOKEND_KEYS)
+    wanted = math.ceil(_bookend_sms(problem, sms))
     if not (_is_large(problem) and MIN_SPARED <= wanted <= sms // 4 and tickets >= 2 * sms):
         return 0
     if plan.is_triangular(problem):

@@ -56,6 +56,7 @@ class Order(NamedTuple):
     across: int = 0
     backwards: int = 0
     dealing: int = DRAWN
+    folded: int = 0
 
 
 class Cut(NamedTuple):
@@ -209,6 +210,12 @@ def mean_keys_seen(problem: Problem) -> int:
 
 def is_triangular(problem: Problem) -> bool:
     return problem.window[0] is None and problem.window[1] is not None
+
+
+def is_half_square(problem: Problem) -> bool:
+    """Whether the work is that of plain causal self-attention on a padded batch."""
+    uneven = problem.packed_q or problem.packed_k or problem.chunk or problem.block_size
+    return problem.window == (None, 0) and problem.rows_q == problem.rows_k and not uneven
 
 
 def count_key_tiles(problem: Problem, tile_rows: int) -> int:

@@ -10,6 +10,7 @@ from cutlass.experimental.cuda.tensor_map import TensorMap
 
 from flash3.kernels.backward import handover
 from flash3.kernels.backward.consumer import Consumer, Gradient
+from flash3.kernels.backward.fold import Folding
 from flash3.kernels.backward.handover import Place
 from flash3.kernels.backward.layout import Addresses, Buffers, Call, Geometry
 from flash3.kernels.backward.pair import KeyPartner, ValuePartner
@@ -93,7 +94,8 @@ class Backward:
         if role < 4:
             cute.arch.setmaxregister_decrease(producer_registers)
             if role == LEADER:
-                schedule = Schedule.create(call.partition.order, owned, call.counter, sweep.owns_keys)
+                kind = Folding if cutlass.const_expr(sweep.shares_dq) else Schedule
+                schedule = kind.create(call.partition.order, owned, call.counter, sweep.owns_keys)
                 producer.lead(Dispatcher.create(call.partition, schedule, walked, sweep.row_groups))
                 handover.finish()
             elif role == TILE_LOADER:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import cutlass
 from cutlass import Boolean, Constexpr, Int32
 
+from flash3.kernels.backward.fold import walks_up
 from flash3.kernels.backward.layout import Call
 from flash3.kernels.backward.workspace import GROUP
 from flash3.kernels.config import Features, Sweep
@@ -66,7 +67,15 @@ class Walk:
         # One flat loop: out of an inner one, the compiler would hoist the mask into registers that it lacks.
         column, head = work.begin + (work.blocks(self.sweep.block) - 1) * self.sweep.block, Int32(0)
         first_head = work.head_kv * self.heads if cutlass.const_expr(self.sweep.owns_keys) else work.head
+        mirror = self._mirror(work, column)
         while column >= work.begin:
             wraps = head == self.heads - 1 if cutlass.const_expr(self.sweep.owns_keys) else Boolean(True)
-            visit(Stop(column, first_head + head, Boolean(True)), wraps & (column == work.begin))
+            visit(Stop(mirror(column), first_head + head, Boolean(True)), wraps & (column == work.begin))
             column, head = select(wraps, column - self.sweep.block, column), select(wraps, 0, head + 1)
+
+    def _mirror(self, work: Work, top: Int32) -> Callable[[Int32], Int32]:
+        """Turns the walk round for the short tiles of a fold, at the cost of one register."""
+        if not self.sweep.shares_dq:
+            return lambda column: column
+        axis = select(walks_up(self.call, work), work.begin + top, 0)
+        return lambda column: cutlass.max(column - axis, axis - column)
