@@ -172,21 +172,23 @@ def test_the_global_switch_is_deterministic_too():
 
 
 @pytest.mark.hopper
-def test_lengths_that_the_previous_kernel_is_still_writing():
+@pytest.mark.parametrize(("batch", "changed"), [(4, 0), (32, 28), (33, 29), (100, 40), (256, 252), (257, 0)])
+def test_lengths_that_the_previous_kernel_is_still_writing(batch, changed):
     """The kernel starts while that one runs, and its guess from the old lengths must not stand."""
-    q, k, v = randn(4, 1, 8, 128), randn(4, 3000, 2, 128), randn(4, 3000, 2, 128)
-    # A slow call on one SM, whose output is these integers.
+    q, k, v = randn(batch, 1, 8, 128), randn(batch, 2100, 2, 128), randn(batch, 2100, 2, 128)
+    # A slow call on one SM, whose output is these integers: four of the lengths, and then 60 of 256.
     slow = torch.zeros(1, 65536, 1, 128, dtype=torch.bfloat16, device=q.device)
-    slow.view(torch.int32)[..., :4] = int32([2048, 256, 0, 1024])
-    written = torch.empty_like(slow[:, :1])
-    lengths = written.view(torch.int32).flatten()[:4]
+    slow.view(torch.int32)[...] = int32([2048, 512, 0, 1024] + [256] * 60)
+    memory = int32([256] * 600)
+    written = memory[256:320].view(torch.bfloat16).view(1, 1, 1, 128)
+    lengths = memory[256 - changed :][:batch]
 
     def both():
-        lengths.fill_(5)
+        lengths.fill_(256)
         flash3.flash_attn_func(slow[:, :1], slow, slow, out=written)
         return flash3.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths)
 
     results = [both() for _ in range(3)]
-    assert lengths.tolist() == [2048, 256, 0, 1024]
+    assert lengths[changed:][:4].tolist() == [2048, 512, 0, 1024]
     expected = flash3.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths.clone())
     assert all(torch.equal(out, expected) for out in results)

@@ -110,6 +110,7 @@ def launch_each_kind():
     case = awkward(dim=128)
     with fusing():
         compute(case, True, causal=True)
+        compute(dense(2, 300, heads=32), True, causal=True)  # which is folded
     compute(dense(1, 2100, 70, heads=1, dim=72, dim_v=64), True)  # whose one tile of keys is split into parts
     for precision in ("fp8", "int8"):
         compute(case, precision == "int8", precision=precision, causal=True)
@@ -121,6 +122,7 @@ def launch_each_kind():
     for kind in ({}, {"cache_dtype": E4M3}, {"dtype": E4M3}, LATENT):
         for page in (1, 16):  # gathered, and copied by TMA
             serving.run(serving.build(requests, page=page, causal=True, **kind).unguarded())
+    serving.run(serving.build(serving.decodes(*range(1, 700, 10))).unguarded())  # all warps guess together
     for dtype in (torch.bfloat16, torch.float32):
         flash3.flash_attn_combine(*parts(3, (2, 37), dim=72, dtype=dtype))
 

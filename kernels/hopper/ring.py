@@ -6,7 +6,7 @@ from typing import Any
 import cutlass
 from cutlass import AddressSpace, Boolean, Constexpr, Int32, Int64, cute
 
-from flash3.kernels.config import BARRIER_BYTES
+from flash3.kernels.config import BARRIER_BYTES, tile_bytes
 from flash3.kernels.hopper.arena import Arena
 from flash3.kernels.hopper.dsl import ELECT, jit, ptx, registers, select, vector, warp
 from flash3.kernels.hopper.tile import Tile
@@ -146,6 +146,11 @@ class TileRing:
     @property
     def current(self) -> Tile:
         return self.first.nth(self.ring.stage)
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return self.ring.stages * tile_bytes(self.first.rows, self.first.columns)
 
 
 @dataclass(frozen=True)

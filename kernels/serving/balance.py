@@ -19,6 +19,7 @@ from flash3.kernels.serving.layout import Geometry
 from flash3.kernels.serving.partials import merge_levels
 from flash3.kernels.softmax import exp2
 
+SUM_BYTES = 16  # of scratch memory, for each warp
 GOOD_FIT = 0.85  # share of the CTAs' time that is spent on keys
 # Merging a row takes about as long as walking a key, so the best count is a power of keys over rows.
 USEFUL_POWER = {1: 0.5, 2: 0.6}  # by the merge's levels
@@ -52,13 +53,9 @@ class Balance:
     variant: Constexpr[Variant]
     tiling: Constexpr[Tiling]
 
-    def weigh_few(self, read: Reader) -> None:
-        """The first warp sums the work of a request to a lane."""
-        self._plan(*_over_warp(*self._work(read, cute.arch.lane_idx())))
-
     @jit
     def weigh(self, read: Constexpr[Reader], scratch: Int32, warps: Constexpr[int]) -> None:
-        """The whole CTA sums the work of any batch, in a fixed order."""
+        """Sums the work in a fixed order. That takes the whole CTA, unless one warp has lanes enough."""
         keys, tiles, longest = Float32(0.0), Int32(0), Int32(0)
         for first in cutlass.range(WARP * warp(), self.geometry.paging.batch, WARP * warps, unroll=1):
             more_keys, more_tiles, length = self._work(read, first + cute.arch.lane_idx())
@@ -130,9 +127,9 @@ def _over_warp(keys: Float32, tiles: Int32, longest: Int32) -> tuple[Float32, In
 
 def _of_each_warp(scratch: Int32, warps: int, *values: Float32 | Int32) -> list[Float32 | Int32]:
     """Lane i gets the three values of warp i, or zeros."""
-    ptx(f"st.shared.v4.b32 [$0], {vector(1, 4)};", scratch + 16 * warp(), *values, 0)
+    ptx(f"st.shared.v4.b32 [$0], {vector(1, 4)};", scratch + SUM_BYTES * warp(), *values, 0)
     cute.arch.sync_threads()
     lane, zeros = cute.arch.lane_idx(), [Float32(0.0), Int32(0), Int32(0), Int32(0)]
     return ptx(
-        f"@$5 ld.shared.v4.b32 {vector(0, 4)}, [$4];", scratch + 16 * lane, lane < warps, updates=zeros
+        f"@$5 ld.shared.v4.b32 {vector(0, 4)}, [$4];", scratch + SUM_BYTES * lane, lane < warps, updates=zeros
     )[:3]

@@ -108,7 +108,7 @@ class Serving:
             Balance(geometry, arena.take(8), variant, tiling), queries, cache, counters, buffers.queue
         )
         end_set_up()
-        splitter.start(k_tiles.first.address, warps, partial(_prefetch, k, v))  # no block is loaded there yet
+        splitter.start(k_tiles, warps, partial(_prefetch, k, v))
 
         producer = Producer(partition, buffers, None, variant, tiling)
         consumer_registers, producer_registers = tiling.registers(variant)

@@ -1,24 +1,23 @@
 """The warp that hands out a cache call's work items: tiles of queries, each over a part of its keys.
 
-Its first item takes two microseconds to find, which is much of a short call. So for a small batch it guesses
-that item while the stream's previous kernel is still running, and afterwards only checks the lengths.
+Its first item takes two microseconds to find, which is much of a short call. So it guesses that item
+while the stream's previous kernel is still running, and afterwards only checks the lengths.
 """
 
-import operator
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from flash3.kernels.hopper.dsl import ceil_div, divide, jit, ptx, registers, select, warp
-from flash3.kernels.hopper.fragment import fold
-from flash3.kernels.hopper.ring import PAIR_BARRIER, Queue
+from flash3.kernels.hopper.ring import PAIR_BARRIER, Queue, TileRing
 from flash3.kernels.schedule import WARP, Assignment, Schedule, Tally
-from flash3.kernels.sequence import Sequences, Span
-from flash3.kernels.serving.balance import Balance, Reader, Request, portion
+from flash3.kernels.sequence import Sequences
+from flash3.kernels.serving.balance import SUM_BYTES, Balance, Reader, Request, portion
 from flash3.kernels.serving.cache import Cache
+from flash3.kernels.serving.snapshot import RECORD_BYTES, Snapshot
 from flash3.kernels.work import Dispatcher, Portion, Work
 
 FRESH, BUSY, DONE = range(3)  # no item has been announced; the last was a real one; it was the end
@@ -61,15 +60,15 @@ class Splitter:
         return Splitter(tiles, balance, cache, queue, registers(1, Int32, FRESH))
 
     @jit
-    def start(self, scratch: Int32, warps: Constexpr[int], prefetch: Constexpr[Prefetch]) -> None:
-        """The whole CTA waits here for the previous kernel."""
-        if (warp() == 0) & (self.tiles.schedule.sequences.count <= WARP):
-            self._guess(prefetch)
-        if cutlass.const_expr(self.balance.tiling.prefetch):
-            if (warp() == 1) & (self.tiles.schedule.sequences.count > WARP):
-                self._warm(prefetch)
+    def start(self, idle: TileRing, warps: Constexpr[int], prefetch: Constexpr[Prefetch]) -> None:
+        """The whole CTA waits here for the previous kernel. Until then, the ring is scratch memory."""
+        count, scratch = self.tiles.schedule.sequences.count, idle.first.address
+        most = min(WARP * warps, (idle.size - SUM_BYTES * warps) // RECORD_BYTES)
+        weighs = (warp() == 0) | (count > WARP)
+        if weighs & (count <= most):
+            self._guess(scratch, warps, prefetch)
         cute.arch.griddepcontrol_wait()
-        if (self.state[0] == FRESH) & ((warp() == 0) | (self.cache.paging.batch > WARP)):
+        if weighs & (self.state[0] == FRESH):
             self.balance.weigh(self._read, scratch, warps)
 
     @jit
@@ -83,26 +82,25 @@ class Splitter:
             self._announce(self._claim(ticket, self._read, resets=True))
 
     @jit
-    def _guess(self, prefetch: Constexpr[Prefetch]) -> None:
+    def _guess(self, scratch: Int32, warps: Constexpr[int], prefetch: Constexpr[Prefetch]) -> None:
         """Works from one copy of the lengths, and writes nothing outside the CTA."""
-        seen = self._snapshot()
-        self.balance.weigh_few(partial(_recall, seen))
-        work = self._claim(cute.arch.block_idx()[0], partial(_recall, seen), resets=False)
-        if cutlass.const_expr(self.balance.tiling.prefetch):
-            prefetch(work)
+        schedule, work = self.tiles.schedule, Split(*(Int32(0) for _ in fields(Split)))
+        seen = Snapshot(
+            scratch + SUM_BYTES * warps, schedule.sequences.count, partial(self._read, fresh=True)
+        )
+        seen.take()
+        self.balance.weigh(seen.read, scratch, warps)
+        if warp() == 0:
+            work = self._claim(cute.arch.block_idx()[0], seen.read, resets=False)
+            if cutlass.const_expr(self.balance.tiling.prefetch):
+                prefetch(work)
         cute.arch.griddepcontrol_wait()
-        if cute.arch.vote_all_sync(_same(seen, self._snapshot())):
+        if ~seen.holds():
+            schedule.tally.rewind()
+        elif warp() == 0:
             self._announce(work)
         else:
-            self.tiles.schedule.tally.rewind()
-
-    def _warm(self, prefetch: Prefetch) -> None:
-        """A large batch is seldom split, and if it decodes, each of its units is one ticket."""
-        index, unit = divide(cute.arch.block_idx()[0], self.tiles.partition.order.units)
-        valid, index = index < self.cache.paging.batch, cutlass.min(index, self.cache.paging.batch - 1)
-        queries, keys, entry = self._read(index, fresh=True)
-        work = self.tiles.describe(Assignment(valid, index, unit, Int32(0)), queries, keys)
-        prefetch(Split(**vars(work), entry=entry, index=Int32(0), count=Int32(1), slab=Int32(0)))
+            self.state[0] = DONE
 
     def _announce(self, work: Split) -> None:
         self.queue.put(work)
@@ -112,11 +110,6 @@ class Splitter:
     def _read(self, index: Int32, fresh: bool = False) -> Request:
         queries, cache = (replace(x, fresh=fresh) for x in (self.tiles.schedule.sequences, self.cache))
         return Request(queries.span(index), cache.span(index), cache.entry(index))
-
-    def _snapshot(self) -> list[Int32]:
-        index = cutlass.min(cute.arch.lane_idx(), self.tiles.schedule.sequences.count - 1)
-        queries, keys, entry = self._read(index, fresh=True)
-        return [*queries, *keys, entry]
 
     @jit
     def _claim(self, ticket: Int32, read: Constexpr[Reader], resets: Constexpr[bool]) -> Split:
@@ -146,12 +139,3 @@ class Splitter:
         work = replace(work, begin=work.begin - select(aligns, excess, 0))
         begin, end = (work.begin + size * block for block in portion(work.blocks(size), part, count))
         return replace(work, begin=cutlass.min(begin, work.end), end=cutlass.min(end, work.end))
-
-
-def _recall(snapshot: list[Int32], index: Int32) -> Request:
-    words = [cute.arch.shuffle_sync(word, index) for word in snapshot]
-    return Request(Span(*words[:3]), Span(*words[3:6]), words[6])
-
-
-def _same(a: list[Int32], b: list[Int32]) -> Boolean:
-    return fold([x ^ y for x, y in zip(a, b, strict=True)], operator.or_) == 0
