@@ -25,7 +25,7 @@ from flash3.kernels.softmax import TINY_SCALE
 from flash3.problem import E4M3
 
 IN_FLIGHT_BYTES = 64 * 1024  # of an SM. More only make DRAM's accesses less orderly
-WAVE_KEYS = 1024  # a CTA takes a further wave of splits only if each is about this long
+WAVE_KEYS = 512  # a CTA takes a further wave of splits only if each is about this long
 
 
 def paging(problem: CacheProblem, operands: CacheOperands) -> Paging:
