@@ -58,7 +58,7 @@ def describe(
 ) -> TensorMap:
     """Host side: the map for tiles of `rows` rows of `heads` heads each, heads varying fastest.
 
-    L2 fetches this many bytes at a time: 32, 64, 128 or 256.
+    L2 fetches this many bytes at a time: 64, 128 or 256.
     """
     strides = (layout.head_stride, layout.row_stride, *(1 << shift for shift in SLIDE_SHIFTS))
     return tensor_map.create_tensor_map_tiled(
@@ -68,7 +68,7 @@ def describe(
         global_strides=[Int64(stride >> 4) for stride in strides],
         box_dims=[PANEL, heads, rows, 1, 1],
         swizzle=tensor_map.TensorMapSwizzle.s128b,
-        l2_promotion=cutlass.min(Int32(fetch) >> 6, 3),  # the driver numbers them from 0 to 3
+        l2_promotion=cutlass.min(Int32(fetch) >> 6, 3),  # 1, 2 or 3, as in TensorMapL2Promotion
     )
 
 
