@@ -1,11 +1,11 @@
-"""The order of a fused causal sweep: folded into pairs of tiles, or in convoys."""
+"""The order of a fused sweep: folded into pairs of tiles, in convoys, or wrapping round."""
 
 from dataclasses import replace
 
 import pytest
 
 from flash3.hopper import chain
-from tests.cases import check, dense, fusing, padded, ragged
+from tests.cases import check, dense, fusing, packed, padded, ragged
 from tests.test_chain import planned
 
 # Batch, rows, KV heads, group and head dim.
@@ -65,3 +65,14 @@ def test_a_folded_sweep_over_rows_that_are_not_all_used():
     case = ragged(padded([1000, 0, 613, 70], 1000), padded([700, 300, 1000, 70], 1000), heads=16)
     with fusing():
         check(case, True, causal=True)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("window", [(300, 0), (1023, 0), (450, 203), (40, 0)], ids=str)
+def test_a_walk_that_wraps_round_a_window(window, dim):
+    sizes = {"heads": 16, "heads_kv": 8, "dim": dim}
+    assert sweep_of(6, 1500, 8, 2, dim, window=window).packing[2] == 1  # parts do not wrap
+    with fusing():
+        check(dense(6, 1500, **sizes), True, window_size=window)
+        check(ragged(packed([1300, 7, 1650]), packed([1701, 0, 1400]), **sizes), True, window_size=window)

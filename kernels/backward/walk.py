@@ -24,6 +24,7 @@ class Walk:
     heads: Int32  # walked heads to an owned one
     sparse: Sparse | None
     alignment: Constexpr[int]
+    chunked: Constexpr[bool]
     sweep: Constexpr[Sweep]
 
     @staticmethod
@@ -31,7 +32,8 @@ class Walk:
         heads = divide(call.geometry.q.heads, call.geometry.k.heads)[0] if sweep.owns_keys else Int32(1)
         walked = heads if sweep.owns_keys else None
         sparse = Sparse.create(terms, call.partition, features, sweep.block, sweep.row_groups, walked)
-        return Walk(call, heads, sparse, max(GROUP * sweep.shares_dq, features.alignment(sweep.block)), sweep)
+        alignment = max(GROUP * sweep.shares_dq, features.alignment(sweep.block))
+        return Walk(call, heads, sparse, alignment, features.chunk, sweep)
 
     def trim(self, work: Work) -> Work:
         work = work.aligned(self.alignment)
@@ -67,15 +69,28 @@ class Walk:
         # One flat loop: out of an inner one, the compiler would hoist the mask into registers that it lacks.
         column, head = work.begin + (work.blocks(self.sweep.block) - 1) * self.sweep.block, Int32(0)
         first_head = work.head_kv * self.heads if cutlass.const_expr(self.sweep.owns_keys) else work.head
-        mirror = self._mirror(work, column)
+        route = self._route(work, column)
         while column >= work.begin:
             wraps = head == self.heads - 1 if cutlass.const_expr(self.sweep.owns_keys) else Boolean(True)
-            visit(Stop(mirror(column), first_head + head, Boolean(True)), wraps & (column == work.begin))
+            visit(Stop(route(column), first_head + head, Boolean(True)), wraps & (column == work.begin))
             column, head = select(wraps, column - self.sweep.block, column), select(wraps, 0, head + 1)
 
-    def _mirror(self, work: Work, top: Int32) -> Callable[[Int32], Int32]:
-        """Turns the walk round for the short tiles of a fold, at the cost of one register."""
+    def _route(self, work: Work, top: Int32) -> Callable[[Int32], Int32]:
+        """Where a walk really is, when one down from the top would be at a column.
+
+        A fold's short tiles go the other way. Under a sliding window each tile has a top of its own, so all
+        start at a multiple of their length and wrap round: neighbours then reach a block together.
+        """
         if not self.sweep.shares_dq:
             return lambda column: column
-        axis = select(walks_up(self.call, work), work.begin + top, 0)
-        return lambda column: cutlass.max(column - axis, axis - column)
+        block, parts, up = self.sweep.block, self.call.partition.packing.group, walks_up(self.call, work)
+        slides = (work.begin > 0) & (work.end < work.walked_used) & (parts == 1) & (not self.chunked)
+        length = select(slides & ~up, top + block - work.begin, 0)
+        turn = divide(divide(top, cutlass.max(length, 1))[1], block)[0] * block
+        shift = select(up, work.begin + top, turn)
+
+        def route(column: Int32) -> Int32:
+            wrapped = column - shift + length
+            return select(column - shift >= work.begin, column - shift, cutlass.max(wrapped, -wrapped))
+
+        return route
