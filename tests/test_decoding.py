@@ -15,6 +15,9 @@ SPLIT = {
     "among short ones": decodes(3, 130, LONG, 0, 64, LONG // 7, 1),
     "many rows": [Request(1, 40), Request(150, LONG // 2), Request(5, LONG), Request(200, 200)],
     "more requests than SMs": decodes(*range(1, 1100, 7 if GPU else 100), LONG // 3),
+    "a wave and a few": decodes(*[500] * (69 if GPU else 3)),
+    "two waves and nearly half": decodes(*range(900, 1060, 1 if GPU else 60)),
+    "a wave and a few, of many rows": [Request(40, 700)] * (70 if GPU else 2),
 }
 
 

@@ -2,6 +2,9 @@
 
 Every CTA sums the same work from the same lengths, so all agree on the splits with no planning launch.
 Rounding the count down keeps a small batch to one wave, and bounds the workspace by the number of CTAs.
+
+Equal tiles that just overflow some whole waves are cut otherwise. Only the surplus is split, and it goes
+first: it is then spread over the card, and merged while the other tiles still load.
 """
 
 from collections.abc import Callable
@@ -12,7 +15,7 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
 from flash3.kernels.config import ROWS, SLAB, SLABS_PER_CONSUMER, Tiling, Variant
-from flash3.kernels.hopper.dsl import ceil_div, clamp, jit, ptx, select, vector, warp
+from flash3.kernels.hopper.dsl import ceil_div, clamp, divide, jit, ptx, select, vector, warp
 from flash3.kernels.schedule import WARP
 from flash3.kernels.sequence import Packing, Span
 from flash3.kernels.serving.layout import Geometry
@@ -29,6 +32,12 @@ class Request(NamedTuple):
     queries: Span
     keys: Span
     entry: Int32  # of the cache
+
+
+class Plan(NamedTuple):
+    share: Float32  # keys that a CTA is to walk
+    waves: Float32  # of splits
+    surplus: Int32  # if not 0, just so many of the first requests are split
 
 
 Reader = Callable[[Int32], Request]  # a whole warp calls it, each lane with any index
@@ -49,7 +58,7 @@ def slabs_of(rows: Int32, packing: Packing) -> Int32:
 @dataclass(frozen=True)
 class Balance:
     geometry: Geometry
-    plan: Int32  # in shared memory, as registers are short: the keys that a CTA is to walk, and the waves
+    plan: Int32  # the address of a Plan in shared memory, as registers are short
     variant: Constexpr[Variant]
     tiling: Constexpr[Tiling]
 
@@ -65,13 +74,11 @@ class Balance:
             keys, tiles, longest = _over_warp(*_of_each_warp(scratch, warps, keys, tiles, longest))
         self._plan(keys, tiles, longest)
 
-    def sizes(self, request: Request) -> tuple[list[Int32], Int32]:
+    def sizes(self, read: Reader, index: Int32) -> tuple[list[Int32], Int32]:
         """The request's tickets and slabs of workspace, and the splits of each of its tiles."""
+        request = read(index)
         (tiles, keys), slabs = self._measure(request), self.slabs(request.queries.rows)
-        room = (SLABS_PER_CONSUMER * self.tiling.warpgroups + 0.5) * _inverse(slabs)  # in waves
-        share, waves = ptx("ld.shared.v2.f32 {$0, $1}, [$2];", self.plan, returns=[Float32] * 2)
-        waves = cutlass.max(Int32(cute.arch.fmin(waves, room)), 1)
-        balanced = Float32(keys) * Float32(waves) * _inverse(share)
+        balanced = self._fair_splits(index, tiles, keys, slabs)
         # Past this many splits, their merge takes longer than they save.
         merged = cutlass.min(request.queries.rows * self.geometry.partition.packing.heads, ROWS)
         power = USEFUL_POWER[merge_levels(self.tiling.warpgroups)]
@@ -85,6 +92,17 @@ class Balance:
         packing, groups = self.geometry.partition.packing, self.tiling.row_groups(self.variant)
         busy = sum((Int32(rank * packing.positions < rows) for rank in range(1, groups)), Int32(1))
         return slabs_of(rows, packing) * busy * (self.tiling.warpgroups // groups)
+
+    def _fair_splits(self, index: Int32, tiles: Int32, keys: Int32, slabs: Int32) -> Float32:
+        """Either way, the workspace has room for all requests' splits."""
+        code = f"ld.shared.v4.b32 {vector(0, 4)}, [$4];"
+        plan = Plan(*ptx(code, self.plan, returns=[Float32, Float32, Int32, Int32])[:3])
+        room = (SLABS_PER_CONSUMER * self.tiling.warpgroups + 0.5) * _inverse(slabs)  # in waves
+        waves = cutlass.max(Int32(cute.arch.fmin(plan.waves, room)), 1)
+        in_proportion = Float32(keys) * Float32(waves) * _inverse(plan.share)
+        ctas = Float32(cute.arch.grid_dim()[0])
+        to_one_wave = (ctas + 0.5) * _inverse(Float32(plan.surplus) * Float32(tiles))
+        return select(plan.surplus == 0, in_proportion, select(index < plan.surplus, to_one_wave, 1.0))
 
     def _measure(self, request: Request) -> tuple[Int32, Int32]:
         """The request's tiles, and the most keys that one of them walks."""
@@ -112,7 +130,16 @@ class Balance:
             ceil_div(tiles * splits, ctas)
         )
         waves = select(fits, 1.0, share * _inverse(self.geometry.wave_keys))
-        ptx("@$3 st.shared.v2.f32 [$0], {$1, $2};", self.plan, share, waves, warp() == 0)
+        plan = Plan(share, waves, self._surplus(keys, tiles, longest))
+        ptx(f"@$1 st.shared.v4.b32 [$0], {vector(2, 4)};", self.plan, warp() == 0, *plan, 0)
+
+    def _surplus(self, keys: Float32, tiles: Int32, longest: Int32) -> Int32:
+        """The requests past the last whole wave, if all are alike and these fill half a wave at most."""
+        ctas, units = cute.arch.grid_dim()[0], self.geometry.partition.order.units
+        requests = ceil_div(divide(tiles, ctas)[1], units)
+        decodes = tiles == self.geometry.paging.batch * units
+        alike = keys >= GOOD_FIT * Float32(longest) * Float32(tiles)
+        return select(decodes & alike & (tiles > ctas) & (2 * requests * units <= ctas), requests, 0)
 
 
 def _inverse(value: Int32 | Float32) -> Float32:

@@ -105,7 +105,7 @@ class Serving:
         v = Pages(cache, Tma.bind(v_map, geometry.v, geometry.piece), geometry, at.v, v_tiles)
         queries = Sequences(partition.batch, geometry.q.rows, cache.at.cu_seqlens_q, cache.at.seqused_q)
         splitter = Splitter.create(
-            Balance(geometry, arena.take(8), variant, tiling), queries, cache, counters, buffers.queue
+            Balance(geometry, arena.take(16), variant, tiling), queries, cache, counters, buffers.queue
         )
         end_set_up()
         splitter.start(k_tiles, warps, partial(_prefetch, k, v))

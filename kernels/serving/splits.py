@@ -114,7 +114,7 @@ class Splitter:
     @jit
     def _claim(self, ticket: Int32, read: Constexpr[Reader], resets: Constexpr[bool]) -> Split:
         schedule, order = self.tiles.schedule, self.tiles.partition.order
-        sizes = lambda index: self.balance.sizes(read(index))  # noqa: E731
+        sizes = partial(self.balance.sizes, read)
         index, (end, slab), count = schedule.tally.find(ticket, schedule.sequences.count, sizes)
         if cutlass.const_expr(resets):
             schedule.reset(ticket, end)
