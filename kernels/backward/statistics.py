@@ -18,7 +18,7 @@ from flash3.kernels.backward.handover import acquire, settled
 from flash3.kernels.backward.layout import Call
 from flash3.kernels.backward.residue import is_huge, residue_of
 from flash3.kernels.config import OFFSET_BYTES, Sweep
-from flash3.kernels.hopper.dsl import ptx, registers, select, vector
+from flash3.kernels.hopper.dsl import load_shared, registers, select, store_shared
 from flash3.kernels.hopper.fragment import HALVES, fold, own_column, row_dots
 from flash3.kernels.hopper.gemm import offset_row
 from flash3.kernels.hopper.ring import Ring
@@ -144,16 +144,15 @@ class ColumnStatistics:
         self.ring.acquire()
         for (column, values), field in product(zip(columns, fields, strict=True), FIELDS):
             words = offset_row(values[field]) if self._in_table(field) else [values[field]]
-            code = f"st.shared{'.v4' * (len(words) > 1)}.b32 [$0], {vector(1, len(words))};"
-            ptx(code, self._locate(field, column), *words)
-        ptx("st.shared.b32 [$0], $1;", self._flag, huge)
+            store_shared(self._locate(field, column), words)
+        store_shared(self._flag, [huge])
         if self.sweep.tensor_deltas:
             cute.arch.fence_view_async_shared()
         cute.arch.sync_warp()
         self.ring.publish()
 
     def any_huge(self) -> Boolean:
-        return ptx("ld.shared.b32 $0, [$1];", self._flag, returns=[Int32])[0] != 0
+        return load_shared(self._flag, [Int32])[0] != 0
 
     def table(self, first: Int32) -> Int32 | None:
         """Of the deltas from column `first` on, if the tensor cores are to subtract them."""
@@ -164,8 +163,7 @@ class ColumnStatistics:
         if self._in_table(field):  # nothing is left to subtract
             return [Float32(0.0)] * (width // 2)
         address = self._locate(field, first + own_column())
-        code = "ld.shared.v2.f32 {$0, $1}, [$2];"
-        return [x for i in range(0, width, 8) for x in 2 * ptx(code, address + 4 * i, returns=[Float32] * 2)]
+        return [x for i in range(0, width, 8) for x in 2 * load_shared(address + 4 * i, [Float32] * 2)]
 
     def _read(self, row: Box) -> Query:
         at, layout, inside, zero = self.call.at, self.call.geometry.lse, row.row < row.end, Float32(0.0)

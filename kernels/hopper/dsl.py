@@ -100,6 +100,21 @@ def store_global(address: Int64, words: Sequence[Int32], wanted: Boolean) -> Non
     ptx(f"@$1 st.global.v{len(words)}.b32 [$0], {vector(2, len(words))};", address, wanted, *words)
 
 
+def load_shared(address: Int32, kinds: Sequence[type]) -> list[Any]:
+    """Adjacent words of these types: 1, 2 or 4 at a time, and aligned to as many."""
+    count = min(len(kinds), 4)
+    code = f"ld.shared{f'.v{count}' * (count > 1)}.b32 {vector(0, count)}, [${count}];"
+    loads = (ptx(code, address + 4 * i, returns=kinds[i : i + 4]) for i in range(0, len(kinds), 4))
+    return [word for words in loads for word in words]
+
+
+def store_shared(address: Int32, words: Sequence[Any], wanted: Boolean | bool = True) -> None:
+    count = min(len(words), 4)
+    code = f"@$1 st.shared{f'.v{count}' * (count > 1)}.b32 [$0], {vector(2, count)};"
+    for i in range(0, len(words), 4):
+        ptx(code, address + 4 * i, wanted, *words[i : i + 4])
+
+
 def thread() -> Int32:
     """This thread's index in its warpgroup."""
     return cute.arch.thread_idx()[0] & 127

@@ -7,7 +7,7 @@ from cutlass import Int32
 
 from flash3.kernels.config import RELAY_WORD_BYTES
 from flash3.kernels.hopper.arena import Arena
-from flash3.kernels.hopper.dsl import ptx, thread, vector
+from flash3.kernels.hopper.dsl import load_shared, store_shared, thread
 from flash3.kernels.hopper.ring import Ring
 
 
@@ -23,13 +23,12 @@ class Relay:
     def send(self, words: Sequence[Int32]) -> None:
         self.ring.acquire()
         for i in range(0, len(words), 4):
-            ptx(f"st.shared.v4.b32 [$0], {vector(1, 4)};", self._place(i), *words[i : i + 4])
+            store_shared(self._place(i), words[i : i + 4])
         self.ring.publish()
 
     def receive(self, count: int) -> list[Int32]:
         self.ring.wait()
-        code = f"ld.shared.v4.b32 {vector(0, 4)}, [$4];"
-        return [word for i in range(0, count, 4) for word in ptx(code, self._place(i), returns=[Int32] * 4)]
+        return [word for i in range(0, count, 4) for word in load_shared(self._place(i), [Int32] * 4)]
 
     def release(self) -> None:
         """Only once the words have been used, as an arrival can overtake a load."""

@@ -8,7 +8,16 @@ from cutlass import AddressSpace, Boolean, Constexpr, Int32, Int64, cute
 
 from flash3.kernels.config import BARRIER_BYTES, tile_bytes
 from flash3.kernels.hopper.arena import Arena
-from flash3.kernels.hopper.dsl import ELECT, jit, ptx, registers, select, vector, warp
+from flash3.kernels.hopper.dsl import (
+    ELECT,
+    jit,
+    load_shared,
+    ptx,
+    registers,
+    select,
+    store_shared,
+    warp,
+)
 from flash3.kernels.hopper.tile import Tile
 
 # Named barriers: 0 is the CTA's, and Turns has the next three.
@@ -173,9 +182,7 @@ class Queue:
         """Every lane passes the same record."""
         self.ring.acquire()
         words = [getattr(record, field.name) for field in fields(record)]
-        words += [Int32(0)] * (_words(self.record) - len(words))
-        for i in range(0, len(words), 4):
-            ptx(f"st.shared.v4.b32 [$0], {vector(1, 4)};", self._slot(0) + 4 * i, *words[i : i + 4])
+        store_shared(self._slot(0), words + [Int32(0)] * (_words(self.record) - len(words)))
         self.ring.publish()
 
     def peek(self) -> Any:
@@ -196,9 +203,7 @@ class Queue:
         return self.slots + index * 4 * _words(self.record)
 
     def _read(self, slot: Int32) -> Any:
-        code = f"ld.shared.v4.b32 {vector(0, 4)}, [$4];"
-        offsets = range(0, 4 * _words(self.record), 16)
-        words = [word for offset in offsets for word in ptx(code, slot + offset, returns=[Int32] * 4)]
+        words = load_shared(slot, [Int32] * _words(self.record))
         return self.record(*words[: len(fields(self.record))])
 
 

@@ -12,7 +12,7 @@ from cutlass import Boolean, Constexpr, Int32, cute
 
 from flash3.kernels.config import PANEL, tile_bytes
 from flash3.kernels.hopper.arena import Arena
-from flash3.kernels.hopper.dsl import jit, ptx, thread, vector
+from flash3.kernels.hopper.dsl import jit, load_shared, ptx, store_shared, thread, vector
 from flash3.kernels.hopper.fragment import own_row
 
 ROW_BYTES = 2 * PANEL
@@ -61,16 +61,15 @@ class Tile:
 
     def read_row(self, half: int) -> list[Int32]:
         """A quarter of one of this thread's two rows: of every 32 columns, 8 adjacent ones."""
-        row, code = own_row(half), f"ld.shared.v4.b32 {vector(0, 4)}, [$4];"
-        addresses = self._chunks(row, thread() & 3, 32)
-        return [word for at in addresses for word in ptx(code, at, returns=[Int32] * 4)]
+        addresses = self._chunks(own_row(half), thread() & 3, 32)
+        return [word for at in addresses for word in load_shared(at, [Int32] * 4)]
 
     def load_chunk(self, row: Int32, chunk: Int32) -> list[Int32]:
         """The row's chunk-th 16 bytes."""
-        return ptx(f"ld.shared.v4.b32 {vector(0, 4)}, [$4];", self._chunk(row, chunk), returns=[Int32] * 4)
+        return load_shared(self._chunk(row, chunk), [Int32] * 4)
 
     def store_chunk(self, row: Int32, chunk: Int32, words: Sequence[Int32]) -> None:
-        ptx(f"st.shared.v4.b32 [$0], {vector(1, 4)};", self._chunk(row, chunk), *words)
+        store_shared(self._chunk(row, chunk), words)
 
     def write(self, words: Sequence[Int32]) -> None:
         """Stores a rounded Accumulator in the first 64 rows."""

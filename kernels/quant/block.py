@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
-from flash3.kernels.hopper.dsl import divide, global_array, jit, ptx, select, warp
+from flash3.kernels.hopper.dsl import divide, global_array, jit, load_shared, ptx, select, store_shared, warp
 from flash3.kernels.hopper.fragment import fold
 from flash3.kernels.hopper.tma import Box
 from flash3.kernels.quant.format import KEY_BLOCK, LEAST_PEAK
@@ -39,11 +39,9 @@ class Block:
         bits = ptx("redux.sync.max.s32 $0, $1, -1;", own.bitcast(Int32), returns=[Int32])[0]
         if (self.head_peak != 0) & (cute.arch.lane_idx() == 0):
             bits = cutlass.max(bits, cute.arch.atomic_max(global_array(self.head_peak, Int32).iterator, bits))
-        ptx("@$2 st.shared.b32 [$0], $1;", self.scratch + 4 * warp(), bits, cute.arch.lane_idx() == 0)
+        store_shared(self.scratch + 4 * warp(), [bits], cute.arch.lane_idx() == 0)
         cute.arch.sync_threads()
-        peaks = [
-            ptx("ld.shared.b32 $0, [$1];", self.scratch + 4 * i, returns=[Int32])[0] for i in range(WARPS)
-        ]
+        peaks = [load_shared(self.scratch + 4 * i, [Int32])[0] for i in range(WARPS)]
         return fold(peaks, cutlass.max).bitcast(Float32)
 
 

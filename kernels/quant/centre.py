@@ -16,9 +16,10 @@ from flash3.kernels.hopper.dsl import (
     global_array,
     jit,
     load_global,
-    ptx,
+    load_shared,
     registers,
     start_after_previous_kernel,
+    store_shared,
     warp,
 )
 from flash3.kernels.hopper.fragment import unpack
@@ -53,13 +54,11 @@ class Centre:
         for first in cutlass.range(warp(), samples, WARPS * IN_FLIGHT, unroll=1):
             self._add(sums, call, Box(sequence, span.start, head, span.start + span.used), first)
         for i in cutlass.range_constexpr(8):
-            ptx("st.shared.f32 [$0], $1;", partials + 4 * (8 * column + i), sums[i])
+            store_shared(partials + 4 * (8 * column + i), [sums[i]])
         cute.arch.sync_threads()
         total = Float32(0.0)
         for i in cutlass.range_constexpr(WARPS):
-            total += ptx(
-                "ld.shared.f32 $0, [$1];", partials + 4 * (i * CENTRE_COLUMNS + column), returns=[Float32]
-            )[0]
+            total += load_shared(partials + 4 * (i * CENTRE_COLUMNS + column), [Float32])[0]
         global_array(call.centre(sequence, head), Float32)[column] = total / Float32(cutlass.max(samples, 1))
 
     def _add(self, sums: cute.Tensor, call: Call, box: Box, first: Int32) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cutlass import Float32, Int32, Int64
 
 from flash3.kernels.config import SCALE_BYTES
-from flash3.kernels.hopper.dsl import ELECT, ptx
+from flash3.kernels.hopper.dsl import ELECT, load_shared, ptx
 from flash3.kernels.hopper.ring import Ring
 from flash3.kernels.sequence import RowValues
 
@@ -37,7 +37,7 @@ class Scales:
         ptx(f"{{ {ELECT} {copy} [$0], [$1], {SCALE_BYTES}, [$2]; }}", self._record, source, self.ring.full)
 
     def of_stage(self) -> list[Float32]:
-        return ptx("ld.shared.v2.f32 {$0, $1}, [$2];", self._record, returns=[Float32] * 2)
+        return load_shared(self._record, [Float32] * 2)
 
     @property
     def _record(self) -> Int32:

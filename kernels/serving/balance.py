@@ -15,7 +15,17 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
 from flash3.kernels.config import ROWS, SLAB, SLABS_PER_CONSUMER, Tiling, Variant
-from flash3.kernels.hopper.dsl import ceil_div, clamp, divide, jit, ptx, select, vector, warp
+from flash3.kernels.hopper.dsl import (
+    ceil_div,
+    clamp,
+    divide,
+    jit,
+    load_shared,
+    ptx,
+    select,
+    store_shared,
+    warp,
+)
 from flash3.kernels.schedule import WARP
 from flash3.kernels.sequence import Packing, Span
 from flash3.kernels.serving.layout import Geometry
@@ -95,8 +105,7 @@ class Balance:
 
     def _fair_splits(self, index: Int32, tiles: Int32, keys: Int32, slabs: Int32) -> Float32:
         """Either way, the workspace has room for all requests' splits."""
-        code = f"ld.shared.v4.b32 {vector(0, 4)}, [$4];"
-        plan = Plan(*ptx(code, self.plan, returns=[Float32, Float32, Int32, Int32])[:3])
+        plan = Plan(*load_shared(self.plan, [Float32, Float32, Int32, Int32])[:3])
         room = (SLABS_PER_CONSUMER * self.tiling.warpgroups + 0.5) * _inverse(slabs)  # in waves
         waves = cutlass.max(Int32(cute.arch.fmin(plan.waves, room)), 1)
         in_proportion = Float32(keys) * Float32(waves) * _inverse(plan.share)
@@ -131,7 +140,7 @@ class Balance:
         )
         waves = select(fits, 1.0, share * _inverse(self.geometry.wave_keys))
         plan = Plan(share, waves, self._surplus(keys, tiles, longest))
-        ptx(f"@$1 st.shared.v4.b32 [$0], {vector(2, 4)};", self.plan, warp() == 0, *plan, 0)
+        store_shared(self.plan, [*plan, 0], warp() == 0)
 
     def _surplus(self, keys: Float32, tiles: Int32, longest: Int32) -> Int32:
         """The requests past the last whole wave, if all are alike and these fill half a wave at most."""
@@ -154,9 +163,8 @@ def _over_warp(keys: Float32, tiles: Int32, longest: Int32) -> tuple[Float32, In
 
 def _of_each_warp(scratch: Int32, warps: int, *values: Float32 | Int32) -> list[Float32 | Int32]:
     """Lane i gets the three values of warp i, or zeros."""
-    ptx(f"st.shared.v4.b32 [$0], {vector(1, 4)};", scratch + SUM_BYTES * warp(), *values, 0)
+    store_shared(scratch + SUM_BYTES * warp(), [*values, 0])
     cute.arch.sync_threads()
-    lane, zeros = cute.arch.lane_idx(), [Float32(0.0), Int32(0), Int32(0), Int32(0)]
-    return ptx(
-        f"@$5 ld.shared.v4.b32 {vector(0, 4)}, [$4];", scratch + SUM_BYTES * lane, lane < warps, updates=zeros
-    )[:3]
+    lane = cute.arch.lane_idx()
+    sums = load_shared(scratch + SUM_BYTES * cutlass.min(lane, warps - 1), [Float32, Int32, Int32, Int32])
+    return [select(lane < warps, x, type(x)(0)) for x in sums[:3]]

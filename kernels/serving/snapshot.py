@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, cute
 
-from flash3.kernels.hopper.dsl import jit, ptx, vector
+from flash3.kernels.hopper.dsl import jit, load_shared, ptx, store_shared
 from flash3.kernels.hopper.fragment import fold
 from flash3.kernels.schedule import WARP
 from flash3.kernels.sequence import Span
@@ -25,10 +25,8 @@ class Snapshot:
 
     @jit
     def take(self) -> None:
-        words, thread = self._own_words(), cute.arch.thread_idx()[0]
-        for i in cutlass.range_constexpr(0, len(words), 4):
-            place = self.address + RECORD_BYTES * thread + 4 * i
-            ptx(f"@$1 st.shared.v4.b32 [$0], {vector(2, 4)};", place, thread < self.count, *words[i : i + 4])
+        thread = cute.arch.thread_idx()[0]
+        store_shared(self.address + RECORD_BYTES * thread, self._own_words(), thread < self.count)
         cute.arch.fence_view_async_shared()  # TMA fills this memory next
         cute.arch.sync_warp()
         if self.count > WARP:
@@ -56,5 +54,4 @@ class Snapshot:
         return [*queries, *keys, entry, Int32(0)]
 
     def _words(self, index: Int32) -> list[Int32]:
-        code, record = f"ld.shared.v4.b32 {vector(0, 4)}, [$4];", self.address + RECORD_BYTES * index
-        return [word for at in (0, 16) for word in ptx(code, record + at, returns=[Int32] * 4)]
+        return load_shared(self.address + RECORD_BYTES * index, [Int32] * (RECORD_BYTES // 4))
