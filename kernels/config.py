@@ -25,6 +25,8 @@ DS_BUFFERS = 3  # of a sweep with a shared dQ
 FUSED_ROWS = 2 * ROWS  # keys in its tile
 OPENING_WARPS = 16  # in a CTA of the pass before it
 WARP_ROWS = 16  # of a warpgroup's 64, those that one warp holds
+WARPS = ROWS // WARP_ROWS  # of a warpgroup
+THIN_PADDING = 8  # floats after a row of a thin tile's results: its statistics, and a shift of banks
 WIDENER_REGISTERS = 56
 RELAY_WORD_BYTES = 4 * 128  # of a word from each thread of one consumer to the same thread of another
 LATENT_WORDS = 20  # that a latent step so relays: its weights and the softmax's state
@@ -140,7 +142,7 @@ class Tiling:
     tensor_sums: bool = False  # the tensor cores sum P's rows, as they always do in 8 bits
     polynomial_exps: int = 0  # of every 16 exponentials, those that FMAs compute in place of the special unit
     prefetch: bool = False  # a CTA asks L2 for its first blocks of a cache while the previous kernel ends
-    skips_idle_rows: bool = False  # on a cache, a warp takes no exponentials for 8 rows that hold no query
+    thin: bool = False  # on a cache, a tile has 16 rows, and each warp takes a quarter of a block's keys
     e4m3_stages: int = 2  # depth of the rings in which the blocks of an e4m3 cache wait to be widened
     # Turning these off goes back up the family's history.
     specialised: bool = True  # warps of their own load K and V, and not a consumer
@@ -153,6 +155,28 @@ class Tiling:
     def widths(self) -> tuple[int, ...]:
         """The widths that a step comes in, narrowest first."""
         return _widths(self.block_keys, self.narrow_keys)
+
+    @property
+    def rows(self) -> int:
+        """Of a consumer's tile."""
+        return WARP_ROWS if self.thin else ROWS
+
+    def widens(self, variant: Variant) -> bool:
+        """Whether one more warpgroup widens an e4m3 cache. A thin consumer does so itself."""
+        return variant.cache == "e4m3" and not self.thin
+
+    def kv_tiles(self, variant: Variant) -> list[tuple[int, int]]:
+        """The rows and columns of a block of K and of V, as the consumers get them."""
+        if variant.cache == "e4m3" and self.thin:
+            return self.e4m3_tiles(variant)
+        return [(self.block_keys, variant.qk_columns), variant.v_tile(self.block_keys)]
+
+    def e4m3_tiles(self, variant: Variant) -> list[tuple[int, int]]:
+        return [(self.block_keys, dim // 2) for dim in (variant.dim, variant.dim_v)]
+
+    def results_bytes(self, variant: Variant) -> int:
+        """Through which a thin tile's warps merge."""
+        return self.thin * WARPS * WARP_ROWS * 4 * (variant.dim_v + THIN_PADDING)
 
     def nth_block(self, left: Any, blocks: Any) -> Any:
         """Which of a tile's blocks a step takes, if so many are left after it."""
@@ -175,27 +199,24 @@ class Tiling:
 
     def launch_registers(self, variant: Variant) -> int:
         """Of every thread, before the producer gives some up."""
-        return 512 // (1 + self.warpgroups + (variant.cache == "e4m3")) // 8 * 8
+        return 512 // (1 + self.warpgroups + self.widens(variant)) // 8 * 8
 
     def registers(self, variant: Variant) -> tuple[int, int]:
         """Of a consumer thread and of a producer thread."""
-        if variant.cache != "e4m3":
+        if not self.widens(variant):
             return register_split(self.warpgroups)
         left = self.launch_registers(variant) * (self.warpgroups + 2) - 40 - WIDENER_REGISTERS
         return min(left // self.warpgroups // 8 * 8, 240), 40
 
     def shared_bytes(self, variant: Variant) -> int:
-        keys, groups = self.block_keys, self.row_groups(variant)
-        kv = tile_bytes(keys, variant.qk_columns) + tile_bytes(*variant.v_tile(keys)) + 2 * BARRIER_BYTES
+        kv = sum(tile_bytes(*shape) + BARRIER_BYTES for shape in self.kv_tiles(variant))
         kv += SCALE_BYTES if variant.format else 0
-        total = self.stages * kv + groups * self.q_stages * (
-            tile_bytes(ROWS, variant.q_columns) + BARRIER_BYTES
-        )
+        q = tile_bytes(self.rows, variant.q_columns) + BARRIER_BYTES
+        total = self.stages * kv + self.row_groups(variant) * self.q_stages * q + self.results_bytes(variant)
         total += self.stage_output * self.warpgroups * tile_bytes(ROWS, self.staged_columns(variant))
         total += self.sums_beside_v(variant) * tile_bytes(STEP, ONES)
-        if variant.cache == "e4m3":
-            narrow = (tile_bytes(keys, dim // 2) + BARRIER_BYTES for dim in (variant.dim, variant.dim_v))
-            total += self.e4m3_stages * sum(narrow)
+        if self.widens(variant):
+            total += self.e4m3_stages * sum(tile_bytes(*x) + BARRIER_BYTES for x in self.e4m3_tiles(variant))
         total += relay_bytes(LATENT_WORDS) * (variant.cache == "latent")
         return (
             total + QUEUE_BYTES + SERVING_BYTES * bool(variant.cache) + SPARSE_BYTES * variant.features.sparse
@@ -221,7 +242,8 @@ class Tiling:
         for demand, met in self._demands(variant).items():
             if not met:
                 raise ValueError(f"{demand}, got {self}")
-        s_and_p = self.block_keys // 2 + self.block_keys // (8 if variant.format else 4)
+        keys = self.block_keys // (WARPS if self.thin else 1)  # of a warp
+        s_and_p = keys // 2 + keys // (8 if variant.format else 4)
         matrices = self.out_columns(variant) // 2 + s_and_p + self.q_in_registers * variant.qk_columns // 4
         # ptxas fits each instruction into the registers that the CTA is launched with.
         widest = max(self.out_columns(variant) * (not variant.format), self.block_keys) // 2 + WGMMA_REGISTERS
@@ -255,6 +277,12 @@ class Tiling:
             demands["a cache needs persistent=True, tensor_sums=False, streaming=False and traced=False"] = (
                 plain
             )
+        if self.thin:
+            demands["thin needs a cache, and no qv"] = variant.cache in ("plain", "e4m3")
+            demands["thin needs warpgroups=1, q_in_registers=True and stage_output=False"] = (
+                self.warpgroups == 1 and self.q_in_registers and not self.stage_output
+            )
+            demands["thin needs block_keys to be a multiple of 64"] = self.block_keys % (WARPS * STEP) == 0
         if variant.features.dropout:
             demands["dropout needs tensor_sums=False"] = not self.tensor_sums
         if variant.format:

@@ -107,10 +107,10 @@ class Scoring:
     ) -> tuple[Float32, Float32]:
         """A row's normaliser and LSE, with its sink and dropout's scale."""
         if self.features.sinks:
-            normaliser, lse = add_sink(normaliser, lse, self._sink(head, used))
+            normaliser, lse = add_sink(normaliser, lse, self.sink(head, used))
         return normaliser * self.keep_scale, lse
 
-    def _sink(self, head: Int32, used: Boolean) -> Float32:
+    def sink(self, head: Int32, used: Boolean) -> Float32:
         size = self.terms.settings.sink_bytes
         address = self.terms.at.sinks + Int64(size * head)
         (word,) = ptx("@$2 ld.global.u16 $0, [$1];", address, used & (size == 2), updates=[Int32(0)])

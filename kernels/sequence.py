@@ -18,7 +18,7 @@ from flash3.kernels.hopper.dsl import (
     select,
     thread,
 )
-from flash3.kernels.hopper.fragment import HALVES, own_row
+from flash3.kernels.hopper.fragment import HALVES, own_row, warp_row
 from flash3.kernels.hopper.tma import Box, Layout
 
 
@@ -147,8 +147,9 @@ class OwnRows:
     limit: Int32  # heads that do not divide 64 leave a few rows at this position, which are nobody's
 
     @staticmethod
-    def of(packing: Packing) -> "OwnRows":
-        upper, lower = (divide(own_row(half), packing.heads) for half in HALVES)
+    def of(packing: Packing, thin: bool = False) -> "OwnRows":
+        """All warps have the same rows of a thin tile."""
+        upper, lower = (divide((warp_row if thin else own_row)(half), packing.heads) for half in HALVES)
         return OwnRows(upper[0] | lower[0] << 8 | upper[1] << 16 | lower[1] << 24, packing.positions)
 
     @staticmethod

@@ -89,7 +89,6 @@ class Softmax:
     total: cute.Tensor  # this thread's share of the sum of weights
     rescale: cute.Tensor  # what O must be multiplied by
     needs_lse: Boolean  # which the tensor cores' sums are too coarse for, as they add the rounded weights
-    busy: cute.Tensor  # whether any thread of the warp has a query in each of the two rows
     tiling: Constexpr[Tiling]
 
     @staticmethod
@@ -104,7 +103,6 @@ class Softmax:
             total=registers(2, Float32, 0),
             rescale=registers(2, Float32, 0),
             needs_lse=needs_lse,
-            busy=registers(2, Int32, 1),
             tiling=tiling,
         )
 
@@ -114,6 +112,12 @@ class Softmax:
             self.reference[half] = _maximum(s, half)
         self._settle(s)
         self._exponentiate(s)
+
+    def clear(self) -> None:
+        """In place of `begin`: `update` then takes the first block too."""
+        self.reference.fill(-math.inf)
+        self.alarm.fill(ALWAYS)
+        self.total.fill(0.0)
 
     @jit
     def update(self, s: Accumulator) -> Boolean:
@@ -133,6 +137,10 @@ class Softmax:
         self.rescale[half] = select(used, 1.0, 0.0) if self.tiling.tensor_sums else normaliser
         self.total[half] = 0.0
         return lse
+
+    def summary(self, half: int) -> tuple[Float32, Float32]:
+        """A row's reference in natural units, and the sum of its weights."""
+        return self.reference[half] * self.natural_scale, across_quad(self.total[half], operator.add)
 
     def sums(self) -> list[Float32]:
         """Of whole rows so far, or 1 for a row that has seen no key."""
@@ -185,23 +193,19 @@ class Softmax:
 
     @jit
     def _exponentiate(self, s: Accumulator) -> None:
-        if cutlass.const_expr(self.tiling.skips_idle_rows):
-            for half in cutlass.range_constexpr(2):
-                if self.busy[half] != 0:
-                    self._weigh(s, adds=True, halves=[half])
-        elif cutlass.const_expr(not self.tiling.tensor_sums):
+        if cutlass.const_expr(not self.tiling.tensor_sums):
             self._weigh(s, adds=True)
         elif self.needs_lse:
             self._weigh(s, adds=True)
         else:
             self._weigh(s, adds=False)
 
-    def _weigh(self, s: Accumulator, adds: bool, halves: Sequence[int] = HALVES) -> None:
+    def _weigh(self, s: Accumulator, adds: bool) -> None:
         """Left alone, ptxas issues all the FMAs first, and then waits on the exponential unit with nothing to
         do. With `paced`, each group of scores is made to depend on the group before the last."""
         tiling = self.tiling
         done: list[Float32] = []
-        for half in halves:
+        for half in HALVES:
             offset, weights = self.offset[half], []
             for i, score in enumerate(s.row(half)):
                 if tiling.paced and i % PACE == 0 and len(done) >= PACE:

@@ -30,7 +30,6 @@ SWITCHES = [
     {"lazy_rescale": False},
     {"paced": True},
     {"polynomial_exps": 3},
-    {"skips_idle_rows": True},
     {"specialised": False},
     {"specialised": False, "warpgroups": 3, "persistent": False, "pingpong": False},
     {"persistent": False},
@@ -121,7 +120,7 @@ KINDS = {
 )
 def test_each_kind_of_kernel_refuses_what_it_cannot_do(kind, fields, demand):
     variant = KINDS[kind]
-    usual = tiling.serving_tiling(variant, False) if variant.cache else tiling.forward_tiling(variant, False)
+    usual = tiling.serving_tiling(variant) if variant.cache else tiling.forward_tiling(variant, False)
     usual.check(variant)
     with pytest.raises(ValueError, match=f"{demand}.*, got Tiling"):
         replace(usual, **fields).check(variant)

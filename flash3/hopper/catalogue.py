@@ -51,4 +51,4 @@ def _backward(problem: Problem) -> Iterator[Kernel]:
 
 def _serving(problem: CacheProblem) -> list[Kernel]:
     variant = serving_variant(problem)
-    return [append.kernel_of(problem), *(Serving(variant, x) for x in default_tilings(variant))]
+    return [append.kernel_of(problem), *(Serving(variant, x) for x in default_tilings(variant).values())]

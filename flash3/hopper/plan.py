@@ -149,18 +149,18 @@ def cut_forward(problem: Problem, tiling: Tiling, sms: int) -> Cut:
     return cut._replace(ctas=units * (tiles if tiling.across_sequence else sequences)).dealt(ALL_DEALT)
 
 
-def cut_requests(problem: Problem, row_groups: int, sms: int) -> Cut:
+def cut_requests(problem: Problem, rows: int, row_groups: int, sms: int) -> Cut:
     """Packs all the heads that fit, as any request may be one token. Splits then fill the card."""
     group = problem.heads // problem.heads_kv
-    heads = next(_divisors(group))
-    order = Order(problem.heads // heads, ROWS // heads * row_groups, 1, _tail(problem, sms))
-    return Cut(problem.batch, (heads, ROWS // heads, group), _window(problem), order, sms)
+    heads = next(x for x in _divisors(group) if x <= rows)
+    order = Order(problem.heads // heads, rows // heads * row_groups, 1, _tail(problem, sms))
+    return Cut(problem.batch, (heads, rows // heads, group), _window(problem), order, sms)
 
 
-def decodes(problem: Problem) -> bool:
-    """Whether one warpgroup holds each request's queries, if no request of a packed batch is empty."""
+def request_rows(problem: Problem) -> int:
+    """The most that any request has of a pack of heads, if no request of a packed batch is empty."""
     longest = problem.rows_q - (problem.batch - 1) * problem.packed_q
-    return longest * next(_divisors(problem.heads // problem.heads_kv)) <= ROWS
+    return longest * next(_divisors(problem.heads // problem.heads_kv))
 
 
 def pieces(problem: CacheProblem, block_keys: int) -> tuple[int, int]:

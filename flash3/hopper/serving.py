@@ -25,6 +25,7 @@ from flash3.kernels.softmax import TINY_SCALE
 from flash3.problem import E4M3
 
 IN_FLIGHT_BYTES = 64 * 1024  # of an SM. More only make DRAM's accesses less orderly
+MERGE_VALUES = 64 * 1024  # of K and V, which a CTA walks in the time that a merge of splits takes
 WAVE_KEYS = 512  # a CTA takes a further wave of splits only if each is about this long
 
 
@@ -72,13 +73,13 @@ def load(variant: Variant, tiling: Tiling) -> compiler.Launcher:
 class ServingPass:
     def __init__(self, problem: CacheProblem, variant: Variant, tiling: Tiling, sms: int, card: str) -> None:
         self.problem, self.tiling, self.card, attention = problem, tiling, card, problem.attention
-        self.cut = plan.cut_requests(attention, tiling.row_groups(variant), sms)
+        self.cut = plan.cut_requests(attention, tiling.rows, tiling.row_groups(variant), sms)
         self.out_shape, self.out_dtype = attention.out_shape, attention.out_dtype
         self.negates = attention.scale < 0 and variant.cache != "e4m3"
         slabs = SLABS_PER_CONSUMER * tiling.warpgroups * sms * (problem.max_splits != 1)
         self.workspace_size = slabs * SLAB * (ROW_STATISTICS + tiling.out_columns(variant))
         block_bytes = tiling.block_keys * (attention.dim + attention.dim_v) * problem.dtype.itemsize
-        stages = tiling.e4m3_stages if variant.cache == "e4m3" else tiling.stages
+        stages = tiling.e4m3_stages if tiling.widens(variant) else tiling.stages
         self.in_flight = min(max(round(IN_FLIGHT_BYTES / block_bytes), 2), stages)
         self.launcher = load(variant, tiling)
         self.terms = TermsPass(attention, variant.features, problem.tree) if variant.features else None
@@ -150,6 +151,7 @@ class ServingPass:
                 *(fetch_bytes(x, self.card) for x in tensors[2:4]),
                 min(problem.max_splits or plan.MAX_ROWS, plan.MAX_ROWS),
                 WAVE_KEYS,
+                MERGE_VALUES // (problem.attention.dim + problem.attention.dim_v),
                 *(descale(x, problem) for x in descales),
                 max(abs(scale), TINY_SCALE),
                 -1.0 if scale < 0 else 1.0,

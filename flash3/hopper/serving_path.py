@@ -1,5 +1,6 @@
 """The Hopper path for a KV cache. The compiler is imported by the first launch, and no sooner."""
 
+import math
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from torch import Tensor
 from flash3.cache_problem import CacheOperands, CacheProblem, Repeat
 from flash3.hopper import plan, tiling
 from flash3.hopper.path import nothing_seen
-from flash3.kernels.config import Features, Tiling, Variant
+from flash3.kernels.config import ROWS, WARP_ROWS, Features, Tiling, Variant
 from flash3.problem import Lengths
 
 if TYPE_CHECKING:
@@ -34,9 +35,9 @@ def _variant(
 
 
 @cache
-def default_tilings(variant: Variant) -> tuple[Tiling, Tiling]:
-    """For any batch, and for one that only decodes."""
-    return tiling.serving_tiling(variant, decodes=False), tiling.serving_tiling(variant, decodes=True)
+def default_tilings(variant: Variant) -> dict[float, Tiling]:
+    """By the rows that a request may have, fewest first."""
+    return {rows: tiling.serving_tiling(variant, rows) for rows in (WARP_ROWS, ROWS, math.inf)}
 
 
 class HopperCache:
@@ -47,19 +48,18 @@ class HopperCache:
         properties = torch.cuda.get_device_properties(attention.device)
         self.sms, self.card = properties.multi_processor_count, properties.name
         self.variant = serving_variant(problem)
-        # The two round differently, and a deterministic request must not depend on its neighbours.
-        self.choices = (
-            [attention.tiling]
-            if attention.tiling
-            else default_tilings(self.variant)[: 2 - attention.deterministic]
-        )
-        self.tiling = self.choices[-1 if plan.decodes(attention) else 0]
+        self.choices = default_tilings(self.variant)
+        # They round differently, and a deterministic request must not depend on its neighbours.
+        if attention.tiling or attention.deterministic:
+            self.choices = {math.inf: attention.tiling or self.choices[math.inf]}
+        self.tiling = next(x for most, x in self.choices.items() if plan.request_rows(attention) <= most)
         self.tiling.check(self.variant)
         self.is_empty = 0 in (attention.batch, attention.rows_q)
         self.appends = bool(attention.batch and (problem.rows_new or problem.rotary))
 
     def describe(self) -> str:
-        cut = plan.cut_requests(self.problem.attention, self.tiling.row_groups(self.variant), self.sms)
+        groups = self.tiling.row_groups(self.variant)
+        cut = plan.cut_requests(self.problem.attention, self.tiling.rows, groups, self.sms)
         piece, alignment = plan.pieces(self.problem, self.tiling.block_keys)
         return (
             f"{'A launch that appends, then ' * self.appends}{self.tiling}\n"
@@ -86,7 +86,7 @@ class HopperCache:
     def _serving(self) -> "ServingPass":
         from flash3.hopper.serving import ServingPass, load
 
-        for choice in self.choices:  # so that a new shape never compiles
+        for choice in self.choices.values():  # so that a new shape never compiles
             load(self.variant, choice)
         return ServingPass(self.problem, self.variant, self.tiling, self.sms, self.card)
 

@@ -1,10 +1,11 @@
 """The table of measured tilings, and the choice among its rows."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
 from flash3.hopper.plan import ceil_div, count_key_tiles, is_triangular, mean_keys_seen
-from flash3.kernels.config import FUSED_ROWS, PANEL, SHARED_BYTES, Sweep, Tiling, Variant
+from flash3.kernels.config import FUSED_ROWS, PANEL, ROWS, SHARED_BYTES, WARP_ROWS, Sweep, Tiling, Variant
 from flash3.problem import Problem
 
 # Where all tiles of keys run at once, it is the longest that counts, and not the work.
@@ -168,7 +169,7 @@ E4M3_CACHE = {
     (256, 256): Tiling(1, 64, 0),
 }
 # With one consumer, a launch is shorter. Its blocks are about 32 KiB of the cache.
-ALONE = Tiling(1, 64, 0, prefetch=True, skips_idle_rows=True)
+ALONE = Tiling(1, 64, 0, prefetch=True)
 DECODE = {
     (64, 64): replace(ALONE, block_keys=128, stages=3),
     (128, 128): replace(ALONE, stages=3, q_in_registers=True),
@@ -179,6 +180,10 @@ E4M3_DECODE = {
     (128, 128): replace(ALONE, block_keys=128, q_in_registers=True, paced=True),
     (256, 256): ALONE,
 }
+# Larger head dims gain nothing by a thin tile, and lack the registers.
+THIN = replace(ALONE, stages=3, q_in_registers=True, thin=True)
+THIN_DECODE = DECODE | {(64, 64): replace(THIN, block_keys=128), (128, 128): THIN}
+E4M3_THIN_DECODE = E4M3_DECODE | dict.fromkeys([(64, 64), (128, 128)], replace(THIN, block_keys=128))
 LATENT = Tiling(2, 64, 0, pingpong=False, overlap=False, prefetch=True)
 # fmt: on
 
@@ -193,14 +198,18 @@ def forward_tiling(variant: Variant, sliding: bool) -> Tiling:
     return chosen if variant.dim_v == PANEL else replace(chosen, tensor_sums=False)
 
 
-def serving_tiling(variant: Variant, decodes: bool) -> Tiling:
-    """For any mix of requests, it is the forward pass's, with all spare memory given to its rings."""
+def serving_tiling(variant: Variant, rows: float = math.inf) -> Tiling:
+    """For requests of so many rows at most. For any mix, it is the forward pass's, with all spare memory
+    given to its rings."""
     if variant.cache == "latent":
         return LATENT
-    if variant.cache == "e4m3":
-        return _look_up(E4M3_DECODE if decodes else E4M3_CACHE, variant)
-    if decodes:
-        return _look_up(DECODE, variant)
+    e4m3 = variant.cache == "e4m3"
+    if rows <= WARP_ROWS:
+        return _look_up(E4M3_THIN_DECODE if e4m3 else THIN_DECODE, variant)
+    if rows <= ROWS:
+        return _look_up(E4M3_DECODE if e4m3 else DECODE, variant)
+    if e4m3:
+        return _look_up(E4M3_CACHE, variant)
     in_panels = replace(variant, dim=ceil_div(variant.dim, PANEL) * PANEL)  # as shared memory holds it
     row = _row(in_panels)
     base = replace(row.cached or row.forward, q_stages=1, stage_output=False, tensor_sums=False)

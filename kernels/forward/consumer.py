@@ -74,7 +74,7 @@ class Consumer:
         tiling: Tiling,
     ) -> dict[str, Any]:
         """The fields above, for a subclass to be built from."""
-        rows = OwnRows.of(geometry.partition.packing)
+        rows = OwnRows.of(geometry.partition.packing, tiling.thin)
         scale = cutlass.max(cute.math.abs(geometry.scale), TINY_SCALE) if variant.format else geometry.scale
         return {
             "index": index,

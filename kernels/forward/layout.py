@@ -46,15 +46,14 @@ class Buffers:
     ) -> "Buffers":
         """`followers` counts the warps that read the queue and are not consumers."""
         count, groups, stages = tiling.warpgroups, tiling.row_groups(variant), tiling.stages
-        q = Tile.allocate(arena, groups * tiling.q_stages, ROWS, variant.q_columns)
-        k = Tile.allocate(arena, stages, tiling.block_keys, variant.qk_columns)
-        v = Tile.allocate(arena, stages, *variant.v_tile(tiling.block_keys))
+        q = Tile.allocate(arena, groups * tiling.q_stages, tiling.rows, variant.q_columns)
+        k, v = (Tile.allocate(arena, stages, *shape) for shape in tiling.kv_tiles(variant))
         ones = Tile.allocate(arena, 1, STEP, ONES) if tiling.sums_beside_v(variant) else None
         out = (
             Tile.allocate(arena, count, ROWS, tiling.staged_columns(variant)) if tiling.stage_output else None
         )
-        writers = 4 if variant.cache == "e4m3" else 1
-        lanes = WARP if variant.cache in ("plain", "latent") else 1
+        writers = 4 if tiling.widens(variant) else 1
+        lanes = WARP if variant.cache and not tiling.widens(variant) else 1
         readers = 4 * count + tiling.traced  # a trace has a warp that watches the loads
         return Buffers(
             Queue.create(arena, record, readers + followers),
@@ -76,5 +75,5 @@ class Buffers:
 
     def clear_idle_rows(self, variant: Variant, tiling: Tiling, packing: Packing) -> None:
         """Heads that do not divide 64 leave rows of Q that no load fills. Junk there alarms the softmax."""
-        idle = (packing.rows < ROWS) | variant.e4m3_queries
+        idle = (packing.rows < tiling.rows) | variant.e4m3_queries
         self.q.first.clear(tiling.row_groups(variant) * tiling.q_stages, when=idle)

@@ -16,7 +16,12 @@ HALVES = (0, 1)  # a thread's upper and lower row
 
 
 def own_row(half: int) -> Int32:
-    return (thread() >> 5) * 16 + ((thread() & 31) >> 2) + 8 * half
+    return (thread() >> 5) * 16 + warp_row(half)
+
+
+def warp_row(half: int) -> Int32:
+    """The same, counted from the warp's first."""
+    return ((thread() & 31) >> 2) + 8 * half
 
 
 def own_column() -> Int32:
@@ -73,18 +78,23 @@ def unpack(words: Sequence[Int32], dtype: str) -> list[Float32]:
     return [value for word in words for value in ptx(code, word, returns=[Float32] * 2, pure=True)]
 
 
+def mma(sums: Sequence[Float32], a: Sequence[Int32], b: Sequence[Int32], dtype: str) -> list[Float32]:
+    """A warp's own product, of 16 x 16 and 16 x 8, added to a piece of an Accumulator."""
+    shape, result = f"m16n8k16.row.col.f32.{dtype}.{dtype}.f32", vector(0, 4)
+    code = f"mma.sync.aligned.{shape} {result}, {vector(4, 4)}, {vector(8, 2)}, {result};"
+    return ptx(code, *a, *b, updates=sums)
+
+
 def row_dots(a: Sequence[Sequence[Int32]], b: Sequence[Sequence[Int32]], dtype: str) -> list[Float32]:
     """The dot products of this thread's two rows, of which it has the same 16-bit columns in a and in b.
 
     They are the diagonal of a b^T, which a warp's own MMA finds in a tenth of the instructions of FMAs.
     """
-    sums, lane, dots = vector(0, 4), cute.arch.lane_idx(), []
-    shape = f"m16n8k16.row.col.f32.{dtype}.{dtype}.f32"
-    code = f"mma.sync.aligned.{shape} {sums}, {vector(4, 4)}, {vector(8, 2)}, {sums};"
+    lane, dots = cute.arch.lane_idx(), []
     for half in HALVES:
         total = [Float32(0.0)] * 4
         for i in range(0, len(b[half]), 2):
-            total = ptx(code, a[0][i], a[1][i], a[0][i + 1], a[1][i + 1], *b[half][i : i + 2], updates=total)
+            total = mma(total, [a[0][i], a[1][i], a[0][i + 1], a[1][i + 1]], b[half][i : i + 2], dtype)
         # Quad r has row r, and its thread r // 2 has column r.
         own = select((lane & 4) == 0, total[2 * half], total[2 * half + 1])
         dots.append(cute.arch.shuffle_sync(own, (lane & 28) | (lane >> 3)))

@@ -56,8 +56,17 @@ class Tile:
 
     def read(self) -> list[Int32]:
         """The first 64 rows, as the words of a Packed matrix."""
-        code = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {vector(0, 4)}, [$4];"
-        return [word for at in self._lane_addresses() for word in ptx(code, at, returns=[Int32] * 4)]
+        return self.read_strip((thread() >> 5) * 16)
+
+    def read_strip(self, first: Int32, transposed: bool = False) -> list[Int32]:
+        """A warp reads 16 rows. Each word is from an 8 x 8 matrix: upper, lower, and on to the right."""
+        code = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {vector(0, 4)}, [$4];"
+        return [word for at in self._lane_addresses(first) for word in ptx(code, at, returns=[Int32] * 4)]
+
+    def read_fours(self, row: Int32) -> list[Int32]:
+        """A quad reads a row: of every 16 columns, a thread has 4 adjacent ones."""
+        addresses = self._chunks(row, (thread() >> 1) & 1, 16)
+        return [word for at in addresses for word in load_shared(at + 8 * (thread() & 1), [Int32] * 2)]
 
     def read_row(self, half: int) -> list[Int32]:
         """A quarter of one of this thread's two rows: of every 32 columns, 8 adjacent ones."""
@@ -74,7 +83,7 @@ class Tile:
     def write(self, words: Sequence[Int32]) -> None:
         """Stores a rounded Accumulator in the first 64 rows."""
         code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {vector(1, 4)};"
-        for i, at in enumerate(self._lane_addresses()):
+        for i, at in enumerate(self._lane_addresses((thread() >> 5) * 16)):
             ptx(code, at, *words[4 * i : 4 * i + 4])
 
     def write_transposed(self, words: Sequence[Int32]) -> None:
@@ -107,9 +116,9 @@ class Tile:
     def _in_first_panel(self, row: Int32, chunk: Int32) -> Int32:
         return self.address + row * ROW_BYTES + ((chunk ^ (row & 7)) << 4)
 
-    def _lane_addresses(self) -> Iterator[Int32]:
+    def _lane_addresses(self, first: Int32) -> Iterator[Int32]:
         """For each 16 columns, the 16-byte chunk that this lane names in its warp's 16 x 16 piece."""
-        return self._chunks((thread() >> 5) * 16 + (thread() & 15), (thread() >> 4) & 1, 16)
+        return self._chunks(first + (thread() & 15), (thread() >> 4) & 1, 16)
 
     def _chunks(self, row: Int32, chunk: Int32, every: int) -> Iterator[Int32]:
         """The address of one chunk in each `every` columns of a row."""

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
-from flash3.kernels.config import ROWS, SLAB, SLABS_PER_CONSUMER, Tiling, Variant
+from flash3.kernels.config import SLAB, SLABS_PER_CONSUMER, Tiling, Variant
 from flash3.kernels.hopper.dsl import (
     ceil_div,
     clamp,
@@ -88,13 +88,7 @@ class Balance:
         """The request's tickets and slabs of workspace, and the splits of each of its tiles."""
         request = read(index)
         (tiles, keys), slabs = self._measure(request), self.slabs(request.queries.rows)
-        balanced = self._fair_splits(index, tiles, keys, slabs)
-        # Past this many splits, their merge takes longer than they save.
-        merged = cutlass.min(request.queries.rows * self.geometry.partition.packing.heads, ROWS)
-        power = USEFUL_POWER[merge_levels(self.tiling.warpgroups)]
-        useful = exp2(power * cute.math.log2(Float32(keys) * _inverse(merged), fastmath=True))
-        most = cutlass.min(ceil_div(keys, self.tiling.block_keys), self.geometry.max_splits)
-        count = cutlass.max(clamp(Int32(cute.arch.fmin(balanced, useful)), 0, most), 1)
+        count = self._worthwhile(self._fair_splits(index, tiles, keys, slabs), request.queries.rows, keys)
         return [tiles * count, select(count > 1, tiles * count * slabs, 0)], count
 
     def slabs(self, rows: Int32) -> Int32:
@@ -112,6 +106,16 @@ class Balance:
         ctas = Float32(cute.arch.grid_dim()[0])
         to_one_wave = (ctas + 0.5) * _inverse(Float32(plan.surplus) * Float32(tiles))
         return select(plan.surplus == 0, in_proportion, select(index < plan.surplus, to_one_wave, 1.0))
+
+    def _worthwhile(self, splits: Float32, rows: Int32, keys: Int32) -> Int32:
+        """So many splits, or fewer if their merge would take longer than they save."""
+        merged = cutlass.min(rows * self.geometry.partition.packing.heads, self.tiling.rows)
+        power, cost = USEFUL_POWER[merge_levels(self.tiling.warpgroups)], self.geometry.merge_keys
+        useful = exp2(power * cute.math.log2(Float32(keys) * _inverse(merged), fastmath=True))
+        shortest = cutlass.max(cost >> 1, self.tiling.block_keys)
+        most = cutlass.min(ceil_div(keys, shortest), self.geometry.max_splits)
+        count = cutlass.max(clamp(Int32(cute.arch.fmin(splits, useful)), 0, most), 1)
+        return select(Float32(keys) * (1.0 - _inverse(count)) > Float32(cost), count, 1)
 
     def _measure(self, request: Request) -> tuple[Int32, Int32]:
         """The request's tiles, and the most keys that one of them walks."""
@@ -143,12 +147,13 @@ class Balance:
         store_shared(self.plan, [*plan, 0], warp() == 0)
 
     def _surplus(self, keys: Float32, tiles: Int32, longest: Int32) -> Int32:
-        """The requests past the last whole wave, if all are alike and these fill half a wave at most."""
+        """The requests past the last whole wave, if all are alike and long, and these are few."""
         ctas, units = cute.arch.grid_dim()[0], self.geometry.partition.order.units
         requests = ceil_div(divide(tiles, ctas)[1], units)
         decodes = tiles == self.geometry.paging.batch * units
         alike = keys >= GOOD_FIT * Float32(longest) * Float32(tiles)
-        return select(decodes & alike & (tiles > ctas) & (2 * requests * units <= ctas), requests, 0)
+        few, long = (tiles > ctas) & (2 * requests * units <= ctas), longest > 2 * self.geometry.merge_keys
+        return select(decodes & alike & few & long, requests, 0)
 
 
 def _inverse(value: Int32 | Float32) -> Float32:

@@ -36,10 +36,6 @@ class Cached(Pipelined):
 
     def begin(self) -> None:
         super().begin()
-        if self.tiling.skips_idle_rows:
-            used = self.share(self.buffers.queue.recall()).used
-            for half in HALVES:
-                self.softmax.busy[half] = Int32(cute.arch.vote_any_sync(self.rows.positions[half] < used))
         if self.variant.cache == "e4m3":
             work, geometry, at = self.buffers.queue.recall(), self.geometry, self.at
             head = cutlass.min(work.sequence, geometry.paging.batch - 1), work.head_kv
@@ -48,17 +44,24 @@ class Cached(Pipelined):
             self.score_descales.fill(q * k * geometry.sign)
 
     def take_queries(self, tile: Tile) -> None:
-        """An e4m3 cache is widened to float16, which bfloat16 queries then have to match."""
-        if self.variant.e4m3_queries or self.variant.dtype == self.variant.qk_dtype:
-            return super().take_queries(tile)
-        words, descales = as_float16(tile.read())
-        for half in HALVES:
-            self.score_descales[half] *= descales[half]
         if self.q_held:
-            return self.q_held.assign(words)
-        tile.write(words)
-        cute.arch.fence_view_async_shared()
-        sync_warpgroup(self.index)
+            self.q_held.assign(self.matched(tile.read()))
+        elif self._converts_queries:
+            tile.write(self.matched(tile.read()))
+            cute.arch.fence_view_async_shared()
+            sync_warpgroup(self.index)
+
+    def matched(self, queries: list[Int32]) -> list[Int32]:
+        """An e4m3 cache is widened to float16, which bfloat16 queries then have to match."""
+        if self._converts_queries:
+            queries, descales = as_float16(queries)
+            for half in HALVES:
+                self.score_descales[half] *= descales[half]
+        return queries
+
+    @property
+    def _converts_queries(self) -> bool:
+        return not self.variant.e4m3_queries and self.variant.dtype != self.variant.qk_dtype
 
     def score(self, s: Accumulator, visit: Visit, stop: Stop) -> None:
         if self.variant.cache == "e4m3":
@@ -95,6 +98,11 @@ class Cached(Pipelined):
         self.output.write(box, self.pv.result.rounded(self.variant.dtype))
 
     def _write_split(self, work: Split, share: Share, lses: cute.Tensor) -> None:
+        partials = self.partials(work, share)
+        partials.store(work.index, self.pv.result, lses, [self._excess(half, lses[half]) for half in HALVES])
+        partials.merge(work.index, self.index, partial(self.write_merged, work.target(share)))
+
+    def partials(self, work: Split, share: Share) -> Partials:
         packing, columns = self.partition.packing, self.pv.result.columns
         slabs, rank = (
             slabs_of(work.rows, packing),
@@ -102,11 +110,7 @@ class Cached(Pipelined):
         )
         rows = cutlass.min(work.rows - share.position, packing.positions) * packing.heads
         first, shape = work.slab + rank * work.count * slabs, (work.count, slabs * SLAB, rows)
-        partials = Partials.at(
-            self.at.workspace, self.counters, first, shape, columns, self.tiling.warpgroups
-        )
-        partials.store(work.index, self.pv.result, lses, [self._excess(half, lses[half]) for half in HALVES])
-        partials.merge(work.index, self.index, partial(self._write_merged, work.target(share)))
+        return Partials.at(self.at.workspace, self.counters, first, shape, columns, self.tiling.warpgroups)
 
     def _excess(self, half: int, lse: Float32) -> Float32:
         """Where every bias is huge, the LSE no longer tells how many keys the split had."""
@@ -116,7 +120,7 @@ class Cached(Pipelined):
         huge = (cute.math.abs(lse) > FUSED_LIMIT) & (normaliser > 0.0)
         return select(huge, exp2((reference - lse) * LOG2E) / normaliser, 1.0)
 
-    def _write_merged(self, box: Box, row: Int32, column: Int32, values: list[Float32], lse: Float32) -> None:
+    def write_merged(self, box: Box, row: Int32, column: Int32, values: list[Float32], lse: Float32) -> None:
         position, head = divide(row, self.partition.packing.heads)
         box, layout = box._replace(row=box.row + position, head=box.head + head), self.geometry.out
         address = self.at.out + layout.offset(box) + Int64(2 * column)

@@ -4,6 +4,7 @@ The producer's warps claim work, load K, load V and load Q. The last also inspec
 of the loads: it tells the consumers of an overflow or a missing page, and they write NaN.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -40,6 +41,7 @@ from flash3.kernels.serving.layout import Addresses, Geometry, Requests
 from flash3.kernels.serving.pages import Pages
 from flash3.kernels.serving.queries import LatentQueries, WidenedQueries
 from flash3.kernels.serving.splits import Split, Splitter
+from flash3.kernels.serving.thin import Thin
 from flash3.kernels.serving.widener import Widener, narrow_ring, narrow_tiles
 from flash3.kernels.terms import Terms
 from flash3.kernels.work import follow
@@ -98,7 +100,7 @@ class Serving:
         warps, arena = 4 * (1 + tiling.warpgroups + self._widens), Arena(tiling.shared_bytes(variant))
         buffers, k_tiles, v_tiles = self._allocate(arena)
         verdicts = Queue.create(arena, Verdict, readers=4 * tiling.warpgroups)
-        relay = Relay.create(arena, LATENT_WORDS) if cutlass.const_expr(variant.cache == "latent") else None
+        kind = self._kind_of_consumer(arena)
         buffers.clear_idle_rows(variant, tiling, partition.packing)
         q = self._queries(q_map, qv_map, geometry, at.q)
         k = Pages(cache, Tma.bind(k_map, geometry.k, geometry.piece), geometry, at.k, k_tiles, asks=True)
@@ -127,7 +129,7 @@ class Serving:
         elif role < 4 + 4 * tiling.warpgroups:
             cute.arch.setmaxregister_increase(consumer_registers)
             self._consumer(
-                (role >> 2) - 1, geometry, at, terms, buffers, verdicts, relay, out_map, counters
+                (role >> 2) - 1, geometry, at, terms, buffers, verdicts, kind, out_map, counters
             ).run()
         elif cutlass.const_expr(self._widens):
             cute.arch.setmaxregister_decrease(WIDENER_REGISTERS)
@@ -135,8 +137,7 @@ class Serving:
 
     @property
     def _widens(self) -> bool:
-        """Which takes one more warpgroup."""
-        return self.variant.cache == "e4m3"
+        return self.tiling.widens(self.variant)
 
     def _allocate(self, arena: Arena) -> tuple[Buffers, TileRing, TileRing]:
         """The consumers' buffers, and the rings into which K and V are loaded."""
@@ -152,6 +153,13 @@ class Serving:
         q = Tma.bind(q_map, geometry.q, rows)
         return LatentQueries(q, Tma.bind(qv_map, geometry.qv, rows)) if self.variant.cache == "latent" else q
 
+    def _kind_of_consumer(self, arena: Arena) -> Callable[..., Cached]:
+        if self.variant.cache == "latent":
+            return partial(Latent, relay=Relay.create(arena, LATENT_WORDS))
+        if self.tiling.thin:
+            return partial(Thin, results=arena.take(self.tiling.results_bytes(self.variant)))
+        return Cached
+
     def _consumer(
         self,
         index: Int32,
@@ -160,7 +168,7 @@ class Serving:
         terms: Terms | None,
         buffers: Buffers,
         verdicts: Queue,
-        relay: Relay | None,
+        kind: Callable[..., Cached],
         out_map: TensorMap,
         counters: Int64,
     ) -> Cached:
@@ -176,7 +184,7 @@ class Serving:
                 index,
             )
         common = Consumer.parts(index, geometry, buffers, at.out, at.lse, staged, terms, variant, tiling)
-        return (partial(Latent, relay=relay) if relay else Cached)(
+        return kind(
             **common,
             **Pipelined.state(common["scoring"].unit, Boolean(True), None, variant, tiling),
             geometry=geometry,

@@ -64,6 +64,7 @@ class Geometry(NamedTuple):
     v_fetch: Int32
     max_splits: Int32
     wave_keys: Int32  # that a CTA must have for each split that it is to take
+    merge_keys: Int32  # that a tile walks in the time that a merge takes
     q_descale: Descale
     k_descale: Descale
     v_descale: Descale

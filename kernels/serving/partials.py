@@ -129,11 +129,13 @@ class Partials:
                 for i in cutlass.range_constexpr(vectors):
                     sink(row, columns[i], values[4 * i : 4 * i + 4], lse)
             else:
-                self._keep(group.first + row, columns, values, merger)
+                self.keep(group.first + row, 1, columns, values, merger)
 
-    def _keep(self, row: Int32, columns: list[Int32], values: list[Float32], merger: Merger) -> None:
-        """A thread overwrites only the values that it alone has read."""
-        _write(self._lse_at(row, 1), [merger.peak[0], merger.total[0]], columns[0] == 0)
+    def keep(
+        self, row: Int32, level: int, columns: list[Int32], values: list[Float32], merger: Merger
+    ) -> None:
+        """Stores a merge's result for this level. A thread overwrites only values that it alone has read."""
+        _write(self._lse_at(row, level), [merger.peak[0], merger.total[0]], columns[0] == 0)
         for i, column in enumerate(columns):
             _write(self._values_at(row, column), values[4 * i : 4 * i + 4], Boolean(True))
 

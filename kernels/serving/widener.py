@@ -22,8 +22,7 @@ IN_FLIGHT = 4  # loads of 16 bytes a thread
 
 
 def narrow_tiles(arena: Arena, variant: Variant, tiling: Tiling) -> list[Tile]:
-    dims = variant.dim, variant.dim_v
-    return [Tile.allocate(arena, tiling.e4m3_stages, tiling.block_keys, dim // 2) for dim in dims]
+    return [Tile.allocate(arena, tiling.e4m3_stages, *shape) for shape in tiling.e4m3_tiles(variant)]
 
 
 def narrow_ring(arena: Arena, tile: Tile, tiling: Tiling) -> TileRing:
