@@ -159,7 +159,7 @@ def cut_requests(problem: Problem, rows: int, row_groups: int, sms: int) -> Cut:
 
 def request_rows(problem: Problem) -> int:
     """The most that any request has of a pack of heads, if no request of a packed batch is empty."""
-    longest = problem.rows_q - (problem.batch - 1) * problem.packed_q
+    longest = max(problem.rows_q - (problem.batch - 1) * problem.packed_q, 1)
     return longest * next(_divisors(problem.heads // problem.heads_kv))
 
 

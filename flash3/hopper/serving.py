@@ -18,14 +18,14 @@ from flash3.hopper.operands import (
     walkable,
 )
 from flash3.hopper.terms import TermsPass
-from flash3.kernels.config import ROW_STATISTICS, SLAB, SLABS_PER_CONSUMER, Tiling, Variant
+from flash3.kernels.config import ROW_STATISTICS, SLAB, SLABS_PER_CONSUMER, Tiling, Variant, tile_bytes
 from flash3.kernels.serving.kernel import Serving
 from flash3.kernels.serving.layout import Addresses, Descale, Geometry, Paging
 from flash3.kernels.softmax import TINY_SCALE
 from flash3.problem import E4M3
 
 IN_FLIGHT_BYTES = 64 * 1024  # of an SM. More only make DRAM's accesses less orderly
-MERGE_VALUES = 64 * 1024  # of K and V, which a CTA walks in the time that a merge of splits takes
+MERGE_BYTES = 128 * 1024  # of 16-bit K and V, which a CTA walks in the time that a merge of splits takes
 WAVE_KEYS = 512  # a CTA takes a further wave of splits only if each is about this long
 
 
@@ -138,12 +138,12 @@ class ServingPass:
         return key in self.direct and x.data_ptr() % ALIGNMENT == 0
 
     def _geometry(self, tensors: tuple[Tensor, ...], operands: CacheOperands) -> Geometry:
-        problem, scale = self.problem, self.problem.attention.scale
+        problem, attention, scale = self.problem, self.problem.attention, self.problem.attention.scale
         descales = operands.q_descale, operands.k_descale, operands.v_descale
         return Geometry._make(
             (
                 *map(tile_layout, tensors),
-                row_layout(problem.attention),
+                row_layout(attention),
                 self.cut,
                 paging(problem, operands),
                 *plan.pieces(problem, self.tiling.block_keys),
@@ -151,7 +151,7 @@ class ServingPass:
                 *(fetch_bytes(x, self.card) for x in tensors[2:4]),
                 min(problem.max_splits or plan.MAX_ROWS, plan.MAX_ROWS),
                 WAVE_KEYS,
-                MERGE_VALUES // (problem.attention.dim + problem.attention.dim_v),
+                MERGE_BYTES // sum(tile_bytes(1, dim) for dim in (attention.dim, attention.dim_v)),
                 *(descale(x, problem) for x in descales),
                 max(abs(scale), TINY_SCALE),
                 -1.0 if scale < 0 else 1.0,

@@ -48,6 +48,7 @@ class Plan(NamedTuple):
     share: Float32  # keys that a CTA is to walk
     waves: Float32  # of splits
     surplus: Int32  # if not 0, just so many of the first requests are split
+    backwards: Int32  # whether the last CTAs take the first tickets
 
 
 Reader = Callable[[Int32], Request]  # a whole warp calls it, each lane with any index
@@ -84,6 +85,15 @@ class Balance:
             keys, tiles, longest = _over_warp(*_of_each_warp(scratch, warps, keys, tiles, longest))
         self._plan(keys, tiles, longest)
 
+    def first_ticket(self) -> Int32:
+        """It goes by the CTA's index, as a short call has no time for an atomic before its first load.
+
+        The first CTAs get the SMs that the launch before left idle, and so start early. But where most SMs
+        have work, that would crowd it into whole GPCs, each of which has one way to L2.
+        """
+        cta = cute.arch.block_idx()[0]
+        return select(self._recall().backwards == 0, cta, cute.arch.grid_dim()[0] - 1 - cta)
+
     def sizes(self, read: Reader, index: Int32) -> tuple[list[Int32], Int32]:
         """The request's tickets and slabs of workspace, and the splits of each of its tiles."""
         request = read(index)
@@ -99,7 +109,7 @@ class Balance:
 
     def _fair_splits(self, index: Int32, tiles: Int32, keys: Int32, slabs: Int32) -> Float32:
         """Either way, the workspace has room for all requests' splits."""
-        plan = Plan(*load_shared(self.plan, [Float32, Float32, Int32, Int32])[:3])
+        plan = self._recall()
         room = (SLABS_PER_CONSUMER * self.tiling.warpgroups + 0.5) * _inverse(slabs)  # in waves
         waves = cutlass.max(Int32(cute.arch.fmin(plan.waves, room)), 1)
         in_proportion = Float32(keys) * Float32(waves) * _inverse(plan.share)
@@ -143,8 +153,14 @@ class Balance:
             ceil_div(tiles * splits, ctas)
         )
         waves = select(fits, 1.0, share * _inverse(self.geometry.wave_keys))
-        plan = Plan(share, waves, self._surplus(keys, tiles, longest))
-        store_shared(self.plan, [*plan, 0], warp() == 0)
+        tickets = tiles * self._worthwhile(Float32(splits), Int32(1), longest)  # if all requests are alike
+        backwards = Int32((ctas < 2 * tickets) & (tickets < ctas))
+        store_shared(
+            self.plan, Plan(share, waves, self._surplus(keys, tiles, longest), backwards), warp() == 0
+        )
+
+    def _recall(self) -> Plan:
+        return Plan(*load_shared(self.plan, [Float32, Float32, Int32, Int32]))
 
     def _surplus(self, keys: Float32, tiles: Int32, longest: Int32) -> Int32:
         """The requests past the last whole wave, if all are alike and long, and these are few."""

@@ -75,7 +75,7 @@ class Splitter:
     def run(self) -> None:
         schedule = self.tiles.schedule
         while self.state[0] != DONE:
-            ticket = cute.arch.block_idx()[0]  # a short call has no time for an atomic before its first load
+            ticket = self.balance.first_ticket()
             if self.state[0] == BUSY:
                 ptx(f"bar.sync {PAIR_BARRIER}, 64;")
                 ticket = schedule.count_off() + cute.arch.grid_dim()[0]
@@ -91,7 +91,7 @@ class Splitter:
         seen.take()
         self.balance.weigh(seen.read, scratch, warps)
         if warp() == 0:
-            work = self._claim(cute.arch.block_idx()[0], seen.read, resets=False)
+            work = self._claim(self.balance.first_ticket(), seen.read, resets=False)
             if cutlass.const_expr(self.balance.tiling.prefetch):
                 prefetch(work)
         cute.arch.griddepcontrol_wait()
