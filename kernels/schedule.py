@@ -89,8 +89,8 @@ def _of_lane(values: cute.Tensor, lane: Int32 | int) -> list[Int32]:
 
 @dataclass(frozen=True)
 class Schedule:
-    """One warp of each CTA runs this. Tickets that are not dealt come from a counter, which is zero between
-    launches. Dealing saves a CTA a trip to L2, but one that starts late then holds work up."""
+    """One warp of each CTA runs this. Tickets that are not dealt come from a counter, which starts at
+    zero. Dealing saves a CTA a trip to L2, but one that starts late then holds work up."""
 
     order: Order
     sequences: Sequences
@@ -98,13 +98,14 @@ class Schedule:
     tally: Tally
     # Under a causal mask the longest tile of keys is the first, and of queries the last.
     ascending: Constexpr[bool]
+    resets: Constexpr[bool] = False  # the counter, for a later launch. A backward pass brings its own
     claims: cute.Tensor = field(default_factory=lambda: registers(1, Int32, 0))
 
     @classmethod
     def create(
-        cls, order: Order, sequences: Sequences, counter: Int64, ascending: bool = False
+        cls, order: Order, sequences: Sequences, counter: Int64, ascending: bool = False, resets: bool = False
     ) -> "Schedule":
-        return cls(order, sequences, counter, Tally.create(1), ascending)
+        return cls(order, sequences, counter, Tally.create(1), ascending, resets)
 
     @jit
     def claim(self) -> Assignment:
@@ -121,7 +122,8 @@ class Schedule:
         unit, tile = Int32(0), Int32(0)
         if ticket < end:
             unit, tile = self.place(end - 1 - ticket, units, tiles)
-        self.reset(ticket, end)
+        if cutlass.const_expr(self.resets):
+            self.reset(ticket, end)
         unit = select((self.order.backwards != 0) & (ticket < end), units - 1 - unit, unit)
         across = self.order.across != 0
         outer, inner = divide(unit, select(across, self.sequences.batch, self.order.units))

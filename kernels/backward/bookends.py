@@ -50,9 +50,6 @@ class Striding(Schedule):
         takes = (done < rounds) | ((offset == 0) & (rank < stayers))
         return select(takes & (warp() < warps), batch * warps + warp(), NO_TICKET)
 
-    def reset(self, ticket: Int32, end: Int32) -> None:
-        """The counter is never used."""
-
 
 @dataclass(frozen=True)
 class Stretch:

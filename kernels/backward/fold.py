@@ -29,9 +29,6 @@ class Folding(Schedule):
                 ticket = self._unfold(ticket)
         return ticket
 
-    def reset(self, ticket: Int32, end: Int32) -> None:
-        """An unfolded ticket does not tell whether it was the last, and the next pass has its own counter."""
-
     def _unfold(self, pair: Int32) -> Int32:
         """If a unit's tiles are odd in number, its longest goes alone."""
         tiles = ceil_div(self.sequences.extent, self.order.tile_rows)

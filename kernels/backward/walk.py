@@ -90,6 +90,7 @@ class Walk:
         shift = select(up, work.begin + top, turn)
 
         def route(column: Int32) -> Int32:
+            """One formula, as registers are short. On the way up `length` is 0, and the sign turns."""
             wrapped = column - shift + length
             return select(column - shift >= work.begin, column - shift, cutlass.max(wrapped, -wrapped))
 

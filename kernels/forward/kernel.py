@@ -123,7 +123,7 @@ class Forward:
         if role < 4:
             cute.arch.setmaxregister_decrease(producer_registers)
             if role == LEADER:
-                schedule = self._schedule.create(partition.order, queries, counter)
+                schedule = self._schedule.create(partition.order, queries, counter, resets=True)
                 producer.lead(Dispatcher.create(partition, schedule, keys, tiling.warpgroups), k_blocks)
             elif role == V_LOADER:
                 follow(buffers.queue, [partial(producer.load_blocks, v_blocks)])
