@@ -54,7 +54,14 @@ def serving_kernels():
 def feature_kernels():
     wide = [x for option in FEATURES for x in problems([(64, 64), (128, 128)], option)]
     kernels = kernels_for([*wide, *(y for x in wide for y in stand_ins.on_a_cache(x, BF16))])
-    return [x for x in kernels if not isinstance(x, Bookend)]  # features leave those as they are
+    # Features leave the bookends as they are, and a lone consumer of 64 rows has registers to spare.
+    return [x for x in kernels if not (isinstance(x, Bookend) or serving_role(x) == "decode")]
+
+
+def serving_role(kernel):
+    if isinstance(kernel, Serving):
+        mixed = kernel.tiling == tiling.serving_tiling(kernel.variant)
+        return "serving" if mixed else "thin" if kernel.tiling.thin else "decode"
 
 
 KERNELS = [*plain_kernels(), *serving_kernels(), *feature_kernels()]
@@ -68,7 +75,7 @@ def name(kernel):
     elif isinstance(kernel, Backward):
         role = f"d{kernel.sweep.gradients}"
     elif isinstance(kernel, Serving):
-        role = "serving" if kernel.tiling == tiling.serving_tiling(kernel.variant, False) else "decode"
+        role = serving_role(kernel)
     else:
         return "-".join([type(kernel).__name__, *words(kernel)])
     return "-".join([*words(kernel.variant), role])
@@ -99,7 +106,8 @@ def faults(kernel, sass):
     if not isinstance(kernel, Forward | Backward | Serving):
         return found
     wgmma, waits = count("[A-Z]GMMA"), count(r"WARPGROUP\.DEPBAR")
-    if missing := [opcode for opcode in ("[A-Z]GMMA", "UTMALDG", "USETMAXREG") if not count(opcode)]:
+    product = "HMMA" if serving_role(kernel) == "thin" else "[A-Z]GMMA"
+    if missing := [opcode for opcode in (product, "UTMALDG", "USETMAXREG") if not count(opcode)]:
         found["lacks"] = ", ".join(missing)
     if waits > 0.75 * wgmma:  # when ptxas cannot pipeline WGMMAs, it waits after each
         found["serialised"] = f"{waits} waits for {wgmma} WGMMAs"

@@ -15,7 +15,8 @@ SPLIT = {
     "among short ones": decodes(3, 130, LONG, 0, 64, LONG // 7, 1),
     "many rows": [Request(1, 40), Request(150, LONG // 2), Request(5, LONG), Request(200, 200)],
     "more requests than SMs": decodes(*range(1, 1100, 7 if GPU else 100), LONG // 3),
-    "a wave and a few": decodes(*[500] * (69 if GPU else 3)),
+    "a wave and a few": decodes(*[700] * (69 if GPU else 3)),
+    "most of a wave": decodes(*[300] * (43 if GPU else 2)),
     "two waves and nearly half": decodes(*range(900, 1060, 1 if GPU else 60)),
     "a wave and a few, of many rows": [Request(40, 700)] * (70 if GPU else 2),
 }
@@ -70,6 +71,18 @@ def test_one_kv_head_has_the_whole_card(heads, queries, keys):
     check(call)
     call["q"].mul_(0)
     assert (check(call)[1].exp().round() == keys).all()
+
+
+@pytest.mark.parametrize("rows", [1, 5, 40])
+@pytest.mark.parametrize("keys", [17, 100, LONG // 40, LONG + 17])
+def test_huge_equal_scores_weigh_every_key_alike(rows, keys):
+    """Warps and splits see different numbers of keys, which so large an LSE cannot tell."""
+    q, k, v = randn(1, rows, 8, 128).fill_(2048), randn(1, keys, 2, 128).fill_(2048), randn(1, keys, 2, 128)
+    v[:, -17:] += 50
+    expected = v.double().mean(1, keepdim=True).repeat_interleave(4, 2).expand(q.shape)
+    torch.testing.assert_close(
+        flash3.flash_attn_with_kvcache(q, k, v).double(), expected, atol=0.002, rtol=0.01
+    )
 
 
 def test_more_splits_than_keys():

@@ -8,6 +8,7 @@ import sys
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -89,13 +90,12 @@ def launch_terms_in_8_bits():
 
 
 def launch_terms_on_caches():
-    requests = [
-        serving.Request(5, *sizes) for sizes in ((0, 5), (2996, 5, 37), (300, 5), (60, 5, 3), (1, 5), (9, 5))
-    ]
-    for page in (None, 16):
+    sizes = (0, 0), (2996, 37), (300, 0), (60, 3), (1, 0), (9, 0)
+    for page, rows in product((None, 16), (4, 5)):  # four make a thin tile
+        requests = [serving.Request(rows, cached, rows, leftpad) for cached, leftpad in sizes]
         call = serving.build(requests, page=page, capacity=3008, causal=True).unguarded()
-        for keys in (3008, 5):
-            shaped = call.with_(**terms.on_a_cache(len(requests), 5, keys))
+        for keys in (3008, rows):
+            shaped = call.with_(**terms.on_a_cache(len(requests), rows, keys))
             serving.run(shaped)
             for name in ("cache_seqlens", "cache_leftpad"):
                 serving.run(shaped.with_(**{name: int32([9, -4, 2**30, 3006, 2**31 - 1, -(2**31)])}))
@@ -122,7 +122,8 @@ def launch_each_kind():
     for kind in ({}, {"cache_dtype": E4M3}, {"dtype": E4M3}, LATENT):
         for page in (1, 16):  # gathered, and copied by TMA
             serving.run(serving.build(requests, page=page, causal=True, **kind).unguarded())
-    serving.run(serving.build(serving.decodes(*range(1, 700, 10))).unguarded())  # all warps guess together
+    for kind in ({}, {"cache_dtype": E4M3}):  # thin tiles, some split; and all warps guess together
+        serving.run(serving.build(serving.decodes(*range(1, 700, 10), 9000), **kind).unguarded())
     for dtype in (torch.bfloat16, torch.float32):
         flash3.flash_attn_combine(*parts(3, (2, 37), dim=72, dtype=dtype))
 

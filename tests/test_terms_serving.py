@@ -27,6 +27,7 @@ from tests.terms import WINDOWS, chance, sinks, slopes
 from tests.test_torch_compile import compiled
 
 PAGES = pytest.mark.parametrize("page", [None, 16])
+DRAFTS = pytest.mark.parametrize("rows", [4, 5], ids=["thin", "wide"])  # of four heads each
 CAPACITY = -(-(LONG + 200) // 16) * 16
 LEFT_PADDED = [Request(1, 300, 1, 37), Request(70, 200, 70, 130), Request(4, 5, 4, 5), Request(2, LONG, 2, 1)]
 
@@ -98,11 +99,12 @@ def test_a_mask_by_slot(page, shape, causal):
     check(build(speculating(5), page=page, capacity=CAPACITY, indexed=True, attn_mask=mask, causal=causal))
 
 
-def test_a_mask_that_hides_whole_splits_and_requests():
+@DRAFTS
+def test_a_mask_that_hides_whole_splits_and_requests(rows):
     mask = (
         torch.arange(CAPACITY, device=DEVICE) >= int32([0, 9, 60, 200, 300, LONG - 70])[:, None, None, None]
     )
-    call = build(speculating(5), capacity=CAPACITY, attn_mask=mask)
+    call = build(speculating(rows), capacity=CAPACITY, attn_mask=mask)
     check(call)
     check(call.with_(sinks=sinks(8), attn_mask=~mask))
 
@@ -128,21 +130,23 @@ def test_a_tree_that_is_a_chain_is_causal():
     )
 
 
-def test_a_tree_over_an_e4m3_cache():
+@DRAFTS
+def test_a_tree_over_an_e4m3_cache(rows):
     check(
         build(
-            speculating(7),
+            speculating(rows),
             cache_dtype=E4M3,
-            attn_mask=tree(6, 1, 7),
+            attn_mask=tree(6, 1, rows),
             sinks=sinks(8),
             **descales("k", "v", batch=6),
         )
     )
 
 
-def test_the_terms_of_scores_with_e4m3_queries():
-    options = of_scores(len(MIXED)) | descales("q", "k", "v", batch=len(MIXED))
-    check(build(MIXED, dtype=E4M3, causal=True, **options))
+@pytest.mark.parametrize("requests", [MIXED, speculating(4)], ids=["mixed", "thin"])
+def test_the_terms_of_scores_with_e4m3_queries(requests):
+    options = of_scores(len(requests)) | descales("q", "k", "v", batch=len(requests))
+    check(build(requests, dtype=E4M3, causal=True, **options))
 
 
 def test_trees_of_different_sizes_through_the_varlen_function():
@@ -158,19 +162,20 @@ def test_trees_of_different_sizes_through_the_varlen_function():
 
 
 @PAGES
-@pytest.mark.parametrize("keys", [CAPACITY, 5], ids=["by slot", "tree"])
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_everything_with_a_bias(page, keys, deterministic):
-    options = terms.on_a_cache(6, 5, keys)
-    check(build(speculating(5), page=page, capacity=CAPACITY, deterministic=deterministic, **options))
+@pytest.mark.parametrize("by_slot", [True, False], ids=["by slot", "tree"])
+@pytest.mark.parametrize(("rows", "deterministic"), [(4, False), (5, False), (5, True)])
+def test_everything_with_a_bias(page, by_slot, rows, deterministic):
+    options = terms.on_a_cache(6, rows, CAPACITY if by_slot else rows)
+    check(build(speculating(rows), page=page, capacity=CAPACITY, deterministic=deterministic, **options))
 
 
+@DRAFTS
 @pytest.mark.parametrize("num_splits", [0, 1, 3])
 @pytest.mark.parametrize("lowest", [-1e9, torch.finfo(torch.bfloat16).min])
-def test_a_row_that_is_all_huge_bias_weighs_every_split_alike(num_splits, lowest):
-    q, k = randn(1, 5, 8, 128) * 0, randn(1, LONG, 2, 128)
+def test_a_row_that_is_all_huge_bias_weighs_every_split_alike(rows, num_splits, lowest):
+    q, k = randn(1, rows, 8, 128) * 0, randn(1, LONG, 2, 128)
     v = torch.linspace(-1, 3, LONG, device=DEVICE)[:, None, None].expand(k.shape).bfloat16()
-    options = terms.on_a_cache(1, 5, LONG) | {"num_splits": num_splits}
+    options = terms.on_a_cache(1, rows, LONG) | {"num_splits": num_splits}
     options["attn_mask"].fill_(lowest), options["alibi_slopes"].zero_(), options["sinks"].fill_(-torch.inf)
     out = flash3.flash_attn_with_kvcache(q, k, v, **options)
     torch.testing.assert_close(out, torch.ones_like(out), atol=0.01, rtol=0)

@@ -20,7 +20,7 @@ from flash3.kernels.serving.layout import Addresses, Geometry
 from flash3.kernels.serving.partials import Partials
 from flash3.kernels.serving.queries import as_float16
 from flash3.kernels.serving.splits import Split
-from flash3.kernels.softmax import FUSED_LIMIT, LOG2E, exp2
+from flash3.kernels.softmax import FUSED_LIMIT, LOG2E, exp2, rounded_product
 from flash3.kernels.sparse import Stop
 from flash3.kernels.work import Share
 
@@ -113,10 +113,9 @@ class Cached(Pipelined):
         return Partials.at(self.at.workspace, self.counters, first, shape, columns, self.tiling.warpgroups)
 
     def _excess(self, half: int, lse: Float32) -> Float32:
-        """Where every bias is huge, the LSE no longer tells how many keys the split had."""
-        if not self.variant.features.bias:
-            return Float32(1.0)
-        normaliser, reference = self.softmax.rescale[half], self.softmax.reference[half]
+        """Where the scores are huge, the LSE no longer tells how many keys the split had."""
+        normaliser = self.softmax.rescale[half]
+        reference = rounded_product(self.softmax.reference[half], self.softmax.natural_scale)
         huge = (cute.math.abs(lse) > FUSED_LIMIT) & (normaliser > 0.0)
         return select(huge, exp2((reference - lse) * LOG2E) / normaliser, 1.0)
 
