@@ -292,15 +292,8 @@ def test_opcheck(appends):
 
 
 @pytest.mark.parametrize(
-    ("card", "dim", "dtype", "expected"),
-    [
-        ("NVIDIA H100 80GB HBM3", 128, torch.bfloat16, 256),
-        ("NVIDIA H100 80GB HBM3", 64, torch.bfloat16, 128),
-        ("NVIDIA H100 80GB HBM3", 128, torch.float8_e4m3fn, 128),
-        ("NVIDIA H200", 128, torch.bfloat16, 128),
-        ("NVIDIA H200", 80, torch.bfloat16, 64),
-    ],
+    ("dim", "dtype", "expected"), [(128, torch.bfloat16, 128), (80, torch.bfloat16, 64), (64, E4M3, 64)]
 )
-def test_the_size_of_a_fetch_suits_the_card_and_the_head(card, dim, dtype, expected):
+def test_the_size_of_a_fetch_suits_the_head(dim, dtype, expected):
     fetch_bytes = pytest.importorskip("flash3.hopper.serving").fetch_bytes
-    assert fetch_bytes(torch.empty(1, dim, dtype=dtype), card) == expected
+    assert fetch_bytes(torch.empty(1, dim, dtype=dtype)) == expected

@@ -36,7 +36,8 @@ def test_every_number_of_rows_at_the_edges_of_each_warp(cache_dtype, queries, he
     lengths = [0, 1, 15, 16, 17, 31, 33, 48, 49, 64, 65, 96, 97, 128, 129, 700, LONG]
     call = scaled([Request(queries, x) for x in lengths], cache_dtype, heads=heads, causal=True)
     arguments = dict(call.arguments)
-    assert "thin=True" in flash3.explain(*map(arguments.pop, ("q", "k_cache", "v_cache")), **arguments)
+    q, k, v = map(arguments.pop, ("q", "k_cache", "v_cache"))
+    assert "thin=True" in flash3.explain(q, k, v, **arguments)
     check(call)
     check(scaled(call.requests, cache_dtype, heads=heads, window_size=(20, 0), page=None))
 

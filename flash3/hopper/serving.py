@@ -57,13 +57,9 @@ def descale(x: Tensor | None, problem: CacheProblem) -> Descale:
     return Descale._make(stride * x.itemsize for stride in x.expand(shape).stride())
 
 
-def fetch_bytes(x: Tensor, card: str) -> int:
-    """An H100's DRAM prefers 256 at a time, unless half are another head's. An H200's is 8% slower so.
-    Where neighbouring heads share a line of L2, less keeps each from fetching the other's part."""
-    row = x.shape[-1] * x.itemsize
-    if row % 128 and x.stride(-2) == x.shape[-1]:
-        return 64
-    return 256 if "H100" in card and row % 256 == 0 else 128
+def fetch_bytes(x: Tensor) -> int:
+    """Where neighbouring heads share a line of L2, half a line keeps each from fetching the other's part."""
+    return 64 if x.shape[-1] * x.itemsize % 128 and x.stride(-2) == x.shape[-1] else 128
 
 
 def load(variant: Variant, tiling: Tiling) -> compiler.Launcher:
@@ -71,8 +67,8 @@ def load(variant: Variant, tiling: Tiling) -> compiler.Launcher:
 
 
 class ServingPass:
-    def __init__(self, problem: CacheProblem, variant: Variant, tiling: Tiling, sms: int, card: str) -> None:
-        self.problem, self.tiling, self.card, attention = problem, tiling, card, problem.attention
+    def __init__(self, problem: CacheProblem, variant: Variant, tiling: Tiling, sms: int) -> None:
+        self.problem, self.tiling, attention = problem, tiling, problem.attention
         self.cut = plan.cut_requests(attention, tiling.rows, tiling.row_groups(variant), sms)
         self.out_shape, self.out_dtype = attention.out_shape, attention.out_dtype
         self.negates = attention.scale < 0 and variant.cache != "e4m3"
@@ -148,7 +144,7 @@ class ServingPass:
                 paging(problem, operands),
                 *plan.pieces(problem, self.tiling.block_keys),
                 self.in_flight,
-                *(fetch_bytes(x, self.card) for x in tensors[2:4]),
+                *map(fetch_bytes, tensors[2:4]),
                 min(problem.max_splits or plan.MAX_ROWS, plan.MAX_ROWS),
                 WAVE_KEYS,
                 MERGE_BYTES // sum(tile_bytes(1, dim) for dim in (attention.dim, attention.dim_v)),

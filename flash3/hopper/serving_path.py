@@ -45,8 +45,7 @@ class HopperCache:
         attention = problem.attention
         plan.check_rows(attention)
         self.problem = replace(problem, max_splits=1) if attention.deterministic else problem
-        properties = torch.cuda.get_device_properties(attention.device)
-        self.sms, self.card = properties.multi_processor_count, properties.name
+        self.sms = torch.cuda.get_device_properties(attention.device).multi_processor_count
         self.variant = serving_variant(problem)
         self.choices = default_tilings(self.variant)
         # They round differently, and a deterministic request must not depend on its neighbours.
@@ -88,7 +87,7 @@ class HopperCache:
 
         for choice in self.choices.values():  # so that a new shape never compiles
             load(self.variant, choice)
-        return ServingPass(self.problem, self.variant, self.tiling, self.sms, self.card)
+        return ServingPass(self.problem, self.variant, self.tiling, self.sms)
 
     @cached_property
     def _append(self) -> "AppendPass":

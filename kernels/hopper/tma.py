@@ -11,10 +11,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import cutlass
 from cutlass import Boolean, Float16, Int32, Int64, cute
 from cutlass.experimental.cuda import tensor_map
 from cutlass.experimental.cuda.tensor_map import TensorMap
+from cutlass.experimental.cuda.tensor_map import TensorMapL2Promotion as Promotion
 
 from flash3.kernels.config import PANEL, tile_bytes
 from flash3.kernels.hopper.dsl import ELECT, ptx, select, vector
@@ -58,7 +58,7 @@ def describe(
 ) -> TensorMap:
     """Host side: the map for tiles of `rows` rows of `heads` heads each, heads varying fastest.
 
-    L2 fetches this many bytes at a time: 64, 128 or 256.
+    L2 fetches this many bytes at a time: 64 or 128.
     """
     strides = (layout.head_stride, layout.row_stride, *(1 << shift for shift in SLIDE_SHIFTS))
     return tensor_map.create_tensor_map_tiled(
@@ -68,7 +68,7 @@ def describe(
         global_strides=[Int64(stride >> 4) for stride in strides],
         box_dims=[PANEL, heads, rows, 1, 1],
         swizzle=tensor_map.TensorMapSwizzle.s128b,
-        l2_promotion=cutlass.min(Int32(fetch) >> 6, 3),  # 1, 2 or 3, as in TensorMapL2Promotion
+        l2_promotion=select(Int32(fetch) == 64, int(Promotion.l2_64b), int(Promotion.l2_128b)),
     )
 
 
