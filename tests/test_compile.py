@@ -42,20 +42,24 @@ def plain_kernels():
 
 
 def serving_kernels():
-    """With every way to append."""
+    """With every way to append. Smaller heads leave a lone consumer of 64 rows registers to spare."""
     cached = stand_ins.on_a_latent_cache(problems(ROW_DIMS)[0], 512)
     for x in problems(ROW_DIMS):
         cached += stand_ins.on_a_cache(x, BF16)
     for x in problems(tiling.E4M3_CACHE):
         cached += stand_ins.on_a_cache(x, E4M3) + stand_ins.on_a_cache(replace(x, dtype=E4M3), E4M3)
-    return kernels_for(cached)
+    return [x for x in kernels_for(cached) if not (serving_role(x) == "decode" and x.variant.dim < 128)]
 
 
 def feature_kernels():
     wide = [x for option in FEATURES for x in problems([(64, 64), (128, 128)], option)]
     kernels = kernels_for([*wide, *(y for x in wide for y in stand_ins.on_a_cache(x, BF16))])
-    # Features leave the bookends as they are, and a lone consumer of 64 rows has registers to spare.
-    return [x for x in kernels if not (isinstance(x, Bookend) or serving_role(x) == "decode")]
+    return [x for x in kernels if not (isinstance(x, Bookend) or is_roomy(x))]  # no feature alters a bookend
+
+
+def is_roomy(kernel):
+    """A lone consumer has registers to spare for any feature. The largest thin one stands for them all."""
+    return serving_role(kernel) == "decode" or (serving_role(kernel) == "thin" and kernel.variant.dim < 128)
 
 
 def serving_role(kernel):

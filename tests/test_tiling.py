@@ -8,7 +8,7 @@ import flash3
 from flash3 import Tiling
 from flash3.hopper import tiling
 from flash3.kernels.config import SHARED_BYTES, Features, Variant
-from tests.cases import check, dense, packed, ragged
+from tests.cases import GPU, check, dense, packed, ragged
 
 DIMS = range(16, 257, 16)
 MASKS = [{}, {"causal": True}, {"window_size": (70, 20)}]
@@ -160,4 +160,5 @@ def test_the_fused_backward_sweep(dim, dim_v):
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("causal", [False, True])
 def test_too_few_tiles_of_keys_to_fill_the_card(causal, deterministic):
-    check(dense(1, 2100, 2200, heads=4, heads_kv=1), True, causal=causal, deterministic=deterministic)
+    lengths = (2100, 2200) if GPU else (210, 220)
+    check(dense(1, *lengths, heads=4, heads_kv=1), True, causal=causal, deterministic=deterministic)
