@@ -192,6 +192,13 @@ def build(
     return call
 
 
+def scaled(requests, dtype=torch.bfloat16, cache_dtype=E4M3, **options):
+    """A causal call, with a descale for each tensor that is in e4m3."""
+    names = "q" * (dtype == E4M3) + "kv" * (cache_dtype == E4M3)
+    options = {"causal": True} | descales(*names, batch=len(requests)) | options
+    return build(requests, dtype=dtype, cache_dtype=cache_dtype, **options)
+
+
 def rotary_tables(slots, dim, dtype):
     """Random angles, so that the row next to the right one is no nearer to it than any other."""
     angles = 10 * randn(slots, dim // 2, dtype=torch.float64)

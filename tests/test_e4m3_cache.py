@@ -13,19 +13,13 @@ from tests.serving import (
     appending,
     assert_same_bits,
     bits,
-    build,
     check,
     decodes,
-    descales,
     run,
+    scaled,
 )
 
 QUERIES = pytest.mark.parametrize("dtype", [torch.bfloat16, E4M3], ids=str)
-
-
-def scaled(requests, dtype, **options):
-    scales = descales(*("qkv" if dtype == E4M3 else "kv"), batch=len(requests))
-    return build(requests, dtype=dtype, cache_dtype=E4M3, **{"causal": True} | scales | options)
 
 
 @QUERIES
