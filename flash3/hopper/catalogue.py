@@ -6,7 +6,7 @@ from flash3.cache_problem import CacheProblem
 from flash3.hopper import append, backward, quantiser, tiling
 from flash3.hopper.compiler import Kernel
 from flash3.hopper.path import attention_variant, backward_variant
-from flash3.hopper.serving_path import default_tilings, serving_variant
+from flash3.hopper.serving_path import serving_variant
 from flash3.kernels.forward.kernel import Forward
 from flash3.kernels.serving.kernel import Serving
 from flash3.kernels.summary import Summary
@@ -51,4 +51,7 @@ def _backward(problem: Problem) -> Iterator[Kernel]:
 
 def _serving(problem: CacheProblem) -> list[Kernel]:
     variant = serving_variant(problem)
-    return [append.kernel_of(problem), *(Serving(variant, x) for x in default_tilings(variant).values())]
+    return [
+        append.kernel_of(problem),
+        *(Serving(variant, x) for x in tiling.serving_tilings(variant).values()),
+    ]

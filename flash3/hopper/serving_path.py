@@ -1,6 +1,5 @@
 """The Hopper path for a KV cache. The compiler is imported by the first launch, and no sooner."""
 
-import math
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
@@ -11,7 +10,7 @@ from torch import Tensor
 from flash3.cache_problem import CacheOperands, CacheProblem, Repeat
 from flash3.hopper import plan, tiling
 from flash3.hopper.path import nothing_seen
-from flash3.kernels.config import ROWS, WARP_ROWS, Features, Tiling, Variant
+from flash3.kernels.config import Features, Variant
 from flash3.problem import Lengths
 
 if TYPE_CHECKING:
@@ -34,12 +33,6 @@ def _variant(
     return replace(plan.cache_variant(dtype, dim, dim_v, cache_dtype, latent), features=features)
 
 
-@cache
-def default_tilings(variant: Variant) -> dict[float, Tiling]:
-    """By the rows that a request may have, fewest first."""
-    return {rows: tiling.serving_tiling(variant, rows) for rows in (WARP_ROWS, ROWS, math.inf)}
-
-
 class HopperCache:
     def __init__(self, problem: CacheProblem) -> None:
         attention = problem.attention
@@ -47,11 +40,13 @@ class HopperCache:
         self.problem = replace(problem, max_splits=1) if attention.deterministic else problem
         self.sms = torch.cuda.get_device_properties(attention.device).multi_processor_count
         self.variant = serving_variant(problem)
-        self.choices = default_tilings(self.variant)
-        # They round differently, and a deterministic request must not depend on its neighbours.
+        # Tilings round differently, and a deterministic request must not depend on its neighbours.
         if attention.tiling or attention.deterministic:
-            self.choices = {math.inf: attention.tiling or self.choices[math.inf]}
-        self.tiling = next(x for most, x in self.choices.items() if plan.request_rows(attention) <= most)
+            self.tiling = attention.tiling or tiling.serving_tiling(self.variant)
+            self.choices = [self.tiling]
+        else:
+            self.tiling = tiling.serving_tiling(self.variant, plan.request_rows(attention))
+            self.choices = list(tiling.serving_tilings(self.variant).values())
         self.tiling.check(self.variant)
         self.is_empty = 0 in (attention.batch, attention.rows_q)
         self.appends = bool(attention.batch and (problem.rows_new or problem.rotary))
@@ -85,7 +80,7 @@ class HopperCache:
     def _serving(self) -> "ServingPass":
         from flash3.hopper.serving import ServingPass, load
 
-        for choice in self.choices.values():  # so that a new shape never compiles
+        for choice in self.choices:  # so that a new shape never compiles
             load(self.variant, choice)
         return ServingPass(self.problem, self.variant, self.tiling, self.sms)
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from flash3.hopper.plan import ceil_div, count_key_tiles, is_triangular, mean_keys_seen
@@ -198,17 +199,26 @@ def forward_tiling(variant: Variant, sliding: bool) -> Tiling:
     return chosen if variant.dim_v == PANEL else replace(chosen, tensor_sums=False)
 
 
-def serving_tiling(variant: Variant, rows: float = math.inf) -> Tiling:
-    """For requests of so many rows at most. For any mix, it is the forward pass's, with all spare memory
-    given to its rings."""
+@cache
+def serving_tilings(variant: Variant) -> dict[float, Tiling]:
+    """By the rows that a request may have, fewest first."""
     if variant.cache == "latent":
-        return LATENT
-    e4m3 = variant.cache == "e4m3"
-    if rows <= WARP_ROWS:
-        return _look_up(E4M3_THIN_DECODE if e4m3 else THIN_DECODE, variant)
-    if rows <= ROWS:
-        return _look_up(E4M3_DECODE if e4m3 else DECODE, variant)
-    if e4m3:
+        return {math.inf: LATENT}
+    thin, decode = (E4M3_THIN_DECODE, E4M3_DECODE) if variant.cache == "e4m3" else (THIN_DECODE, DECODE)
+    return {
+        WARP_ROWS: _look_up(thin, variant),
+        ROWS: _look_up(decode, variant),
+        math.inf: _for_any_mix(variant),
+    }
+
+
+def serving_tiling(variant: Variant, rows: float = math.inf) -> Tiling:
+    return next(x for most, x in serving_tilings(variant).items() if rows <= most)
+
+
+def _for_any_mix(variant: Variant) -> Tiling:
+    """The forward pass's, with all spare memory given to its rings."""
+    if variant.cache == "e4m3":
         return _look_up(E4M3_CACHE, variant)
     in_panels = replace(variant, dim=ceil_div(variant.dim, PANEL) * PANEL)  # as shared memory holds it
     row = _row(in_panels)
