@@ -31,7 +31,7 @@ WIDENER_REGISTERS = 56
 RELAY_WORD_BYTES = 4 * 128  # of a word from each thread of one consumer to the same thread of another
 LATENT_WORDS = 20  # that a latent step so relays: its weights and the softmax's state
 SLAB = 16  # rows of the workspace for split results are handed out this many at a time
-ROW_STATISTICS = 4  # floats of such a row besides its values: an LSE and an excess at each level of a merge
+ROW_STATISTICS = 4  # floats of such a row besides its values: a reference and a sum for each merge level
 SLABS_PER_CONSUMER = ROWS // SLAB  # so the workspace has one tile for each consumer on the card
 WGMMA_REGISTERS = 30  # that ptxas wants for one, besides those of its result
 SPARE_REGISTERS = 8  # the least that a consumer needs besides its matrices
@@ -165,6 +165,10 @@ class Tiling:
         """Whether one more warpgroup widens an e4m3 cache. A thin consumer does so itself."""
         return variant.cache == "e4m3" and not self.thin
 
+    def others(self, variant: Variant) -> int:
+        """Warpgroups besides the producer."""
+        return self.warpgroups + self.widens(variant)
+
     def kv_tiles(self, variant: Variant) -> list[tuple[int, int]]:
         """The rows and columns of a block of K and of V, as the consumers get them."""
         if variant.cache == "e4m3" and self.thin:
@@ -199,7 +203,7 @@ class Tiling:
 
     def launch_registers(self, variant: Variant) -> int:
         """Of every thread, before the producer gives some up."""
-        return 512 // (1 + self.warpgroups + self.widens(variant)) // 8 * 8
+        return 512 // (1 + self.others(variant)) // 8 * 8
 
     def registers(self, variant: Variant) -> tuple[int, int]:
         """Of a consumer thread and of a producer thread."""

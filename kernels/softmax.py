@@ -114,7 +114,7 @@ class Softmax:
         self._exponentiate(s)
 
     def clear(self) -> None:
-        """In place of `begin`: `update` then takes the first block too."""
+        """Of rows that have seen no key. `update` can then take their first block too."""
         self.reference.fill(-math.inf)
         self.alarm.fill(ALWAYS)
         self.total.fill(0.0)
@@ -138,9 +138,13 @@ class Softmax:
         self.total[half] = 0.0
         return lse
 
-    def summary(self, half: int) -> tuple[Float32, Float32]:
-        """A row's reference in natural units, and the sum of its weights."""
-        return self.reference[half] * self.natural_scale, across_quad(self.total[half], operator.add)
+    def summary(self, half: int, used: Boolean) -> tuple[Float32, Float32]:
+        """A row's reference in natural units, and the sum of its weights. One not in use saw no key."""
+        reference, total = (
+            self.reference[half] * self.natural_scale,
+            across_quad(self.total[half], operator.add),
+        )
+        return select(used, reference, -math.inf), select(used, total, 0.0)
 
     def sums(self) -> list[Float32]:
         """Of whole rows so far, or 1 for a row that has seen no key."""
@@ -223,11 +227,14 @@ def _maximum(s: Accumulator, half: int) -> Float32:
 
 
 class Part(NamedTuple):
-    """Attention over some of a row's keys. Its values must be finite even if it saw none."""
+    """Attention over some of a row's keys. Its values must be finite even if it saw none.
+
+    Its LSE is the reference plus the total's logarithm. They stay apart, as a huge LSE would lose the second.
+    """
 
     values: list[Float32]
-    lse: Float32
-    excess: Float32 | float = 1.0  # the factor of its weight that a huge LSE has lost to rounding
+    reference: Float32
+    total: Float32 | float = 1.0
 
 
 @dataclass(frozen=True)
@@ -235,7 +242,7 @@ class Merger:
     """Some columns of one row of attention over many keys, from its results over parts of them."""
 
     values: cute.Tensor
-    peak: cute.Tensor  # the largest LSE so far
+    peak: cute.Tensor  # the largest reference so far
     total: cute.Tensor
 
     @staticmethod
@@ -243,9 +250,9 @@ class Merger:
         return Merger(registers(columns, Float32, 0), registers(1, Float32, LOWEST), registers(1, Float32, 0))
 
     def add(self, parts: Sequence[Part]) -> None:
-        peak = fold([self.peak[0], *(part.lse for part in parts)], cute.arch.fmax)
+        peak = fold([self.peak[0], *(part.reference for part in parts)], cute.arch.fmax)
         rescale = exp2((self.peak[0] - peak) * LOG2E)
-        weights = [exp2((part.lse - peak) * LOG2E) * part.excess for part in parts]
+        weights = [exp2((part.reference - peak) * LOG2E) * part.total for part in parts]
         self.peak[0], self.total[0] = peak, sum(weights, self.total[0] * rescale)
         for i in range(cute.size(self.values)):
             terms = (part.values[i] * weight for part, weight in zip(parts, weights, strict=True))

@@ -8,6 +8,7 @@ import torch
 import flash3
 from tests.cases import DEVICE, GPU, int32
 from tests.serving import E4M3, LONG, MIXED, Request, assert_same_bits, build, check, decodes, descales, run
+from tests.terms import sinks
 
 mla = partial(build, heads_kv=1, dim=64, dim_v=512, latent=True, storage="latent", causal=True)
 
@@ -51,9 +52,18 @@ def test_vllm_with_odd_strides_on_axes_of_size_one():
 
 @pytest.mark.parametrize("requests", [MIXED, [Request(6, 40), Request(6, 300)]], ids=["packed", "padded"])
 def test_seqused_q_over_a_paged_cache(requests):
-    call = build(requests, causal=True)
+    check_half_used(build(requests, causal=True))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("rows", [4, 10, 70])
+def test_a_merge_of_splits_gives_no_sink_to_an_unused_row(rows):
+    check_half_used(build([Request(rows, LONG)] * 2, causal=True, sinks=sinks(8) + 6))
+
+
+def check_half_used(call):
     call.spans_q = [(first, rows // 2) for first, rows in call.spans_q]
-    call.requests = [request._replace(queries=request.queries // 2) for request in requests]
+    call.requests = [request._replace(queries=request.queries // 2) for request in call.requests]
 
     def varlen(q, k_cache, v_cache, cache_seqlens, cu_seqlens_q=None, **options):
         used = {"seqused_q": int32([r.queries for r in call.requests]), "seqused_k": cache_seqlens}

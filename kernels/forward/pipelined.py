@@ -77,7 +77,7 @@ class Pipelined(Consumer):
         if visit.has_rows:
             work = self.buffers.queue.recall()
             share = self.share(work)
-            self.drain(partial(self._write_lses, work.target(share), share.used))
+            self.drain(partial(self.write_lses, work.target(share), share.used))
             if cutlass.const_expr(self.tiling.ascending):
                 self.skip(visit)
             self._write(work.target(share))
@@ -96,13 +96,16 @@ class Pipelined(Consumer):
             meanwhile()
         self.pending[0] = 0
 
-    def finish(self, half: int, box: Box, used: Boolean, counts_sink: Boolean | bool = True) -> Float32:
-        """Ends a row: leaves its normaliser in the softmax's `rescale`, and returns its LSE."""
-        lse, head = self.softmax.finish(half, used), self.rows.at(box, half).head
-        self.softmax.rescale[half], lse = self.scoring.finish(
-            self.softmax.rescale[half], lse, head, used & counts_sink
-        )
-        return lse
+    def write_lses(self, box: Box, used: Int32) -> None:
+        """Ends the rows, and leaves their normalisers in the softmax's `rescale`."""
+        self.tracer.mark(Phase.OUTPUT)
+        for half in HALVES:
+            at, live = self.rows.at(box, half), self.rows.positions[half] < used
+            lse = self.softmax.finish(half, live)
+            self.softmax.rescale[half], lse = self.scoring.finish(
+                self.softmax.rescale[half], lse, at.head, live
+            )
+            self.lse.write(at, lse, self.rows.inside(box, half))
 
     @jit
     def _update(self, s: Accumulator, visit: Visit, stop: Stop) -> None:
@@ -137,12 +140,6 @@ class Pipelined(Consumer):
             for half in HALVES:
                 self.softmax.rescale[half] *= sums[half]
         self.pv.result.scale_rows(self.softmax.rescale)
-
-    def _write_lses(self, box: Box, used: Int32) -> None:
-        self.tracer.mark(Phase.OUTPUT)
-        for half in HALVES:
-            lse = self.finish(half, box, self.rows.positions[half] < used)
-            self.lse.write(self.rows.at(box, half), lse, self.rows.inside(box, half))
 
     def _write(self, box: Box) -> None:
         self.tracer.mark(Phase.OUTPUT)

@@ -15,8 +15,13 @@ from flash3.kernels.hopper.dsl import ptx, registers, select, thread, vector
 HALVES = (0, 1)  # a thread's upper and lower row
 
 
+def first_row() -> Int32:
+    """Of this warp's 16."""
+    return (thread() >> 5) * 16
+
+
 def own_row(half: int) -> Int32:
-    return (thread() >> 5) * 16 + warp_row(half)
+    return first_row() + warp_row(half)
 
 
 def warp_row(half: int) -> Int32:

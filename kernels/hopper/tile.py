@@ -13,7 +13,7 @@ from cutlass import Boolean, Constexpr, Int32, cute
 from flash3.kernels.config import PANEL, tile_bytes
 from flash3.kernels.hopper.arena import Arena
 from flash3.kernels.hopper.dsl import jit, load_shared, ptx, store_shared, thread, vector
-from flash3.kernels.hopper.fragment import own_row
+from flash3.kernels.hopper.fragment import first_row, own_row
 
 ROW_BYTES = 2 * PANEL
 
@@ -56,7 +56,7 @@ class Tile:
 
     def read(self) -> list[Int32]:
         """The first 64 rows, as the words of a Packed matrix."""
-        return self.read_strip((thread() >> 5) * 16)
+        return self.read_strip(first_row())
 
     def read_strip(self, first: Int32, transposed: bool = False) -> list[Int32]:
         """A warp reads 16 rows. Each word is from an 8 x 8 matrix: upper, lower, and on to the right."""
@@ -83,7 +83,7 @@ class Tile:
     def write(self, words: Sequence[Int32]) -> None:
         """Stores a rounded Accumulator in the first 64 rows."""
         code = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {vector(1, 4)};"
-        for i, at in enumerate(self._lane_addresses((thread() >> 5) * 16)):
+        for i, at in enumerate(self._lane_addresses(first_row())):
             ptx(code, at, *words[4 * i : 4 * i + 4])
 
     def write_transposed(self, words: Sequence[Int32]) -> None:

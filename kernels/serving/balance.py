@@ -15,6 +15,7 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
 from flash3.kernels.config import SLAB, SLABS_PER_CONSUMER, Tiling, Variant
+from flash3.kernels.hopper.arena import Arena
 from flash3.kernels.hopper.dsl import (
     ceil_div,
     clamp,
@@ -72,6 +73,10 @@ class Balance:
     plan: Int32  # the address of a Plan in shared memory, as registers are short
     variant: Constexpr[Variant]
     tiling: Constexpr[Tiling]
+
+    @staticmethod
+    def create(arena: Arena, geometry: Geometry, variant: Variant, tiling: Tiling) -> "Balance":
+        return Balance(geometry, arena.take(4 * len(Plan._fields)), variant, tiling)
 
     @jit
     def weigh(self, read: Constexpr[Reader], scratch: Int32, warps: Constexpr[int]) -> None:
@@ -160,7 +165,7 @@ class Balance:
         )
 
     def _recall(self) -> Plan:
-        return Plan(*load_shared(self.plan, [Float32, Float32, Int32, Int32]))
+        return Plan(*load_shared(self.plan, list(Plan.__annotations__.values())))
 
     def _surplus(self, keys: Float32, tiles: Int32, longest: Int32) -> Int32:
         """The requests past the last whole wave, if all are alike and long, and these are few."""

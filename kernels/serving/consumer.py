@@ -10,7 +10,7 @@ from cutlass import Float32, Int32, Int64, cute
 from flash3.kernels.config import SLAB
 from flash3.kernels.forward.consumer import Visit
 from flash3.kernels.forward.pipelined import Pipelined
-from flash3.kernels.hopper.dsl import divide, jit, registers, select, store_global
+from flash3.kernels.hopper.dsl import divide, jit, select, store_global
 from flash3.kernels.hopper.fragment import HALVES, Accumulator, pair_up
 from flash3.kernels.hopper.ring import Queue, sync_warpgroup
 from flash3.kernels.hopper.tile import Tile
@@ -20,7 +20,7 @@ from flash3.kernels.serving.layout import Addresses, Geometry
 from flash3.kernels.serving.partials import Partials
 from flash3.kernels.serving.queries import as_float16
 from flash3.kernels.serving.splits import Split
-from flash3.kernels.softmax import FUSED_LIMIT, LOG2E, exp2, rounded_product
+from flash3.kernels.softmax import Merger, Part
 from flash3.kernels.sparse import Stop
 from flash3.kernels.work import Share
 
@@ -36,6 +36,7 @@ class Cached(Pipelined):
 
     def begin(self) -> None:
         super().begin()
+        self.softmax.clear()
         if self.variant.cache == "e4m3":
             work, geometry, at = self.buffers.queue.recall(), self.geometry, self.at
             head = cutlass.min(work.sequence, geometry.paging.batch - 1), work.head_kv
@@ -71,36 +72,37 @@ class Cached(Pipelined):
     @jit
     def end(self, visit: Visit) -> None:
         faulty, work = self.verdicts.take().holds, self.buffers.queue.recall()
-        share, lses = self.share(work), registers(2, Float32)
-        self.drain(partial(self._find_lses, lses, work, share, faulty))
+        share = self.share(work)
+        self.drain(partial(self.spoil, faulty))
         if visit.has_rows:
-            self._normalise_rows()
             if work.count == 1:
-                self._write_whole(work.target(share), lses)
+                self._write_whole(work.target(share), share.used)
             else:
-                self._write_split(work, share, lses)
+                self._write_split(work, share)
 
-    def _find_lses(self, lses: cute.Tensor, work: Split, share: Share, faulty: Int32) -> None:
+    def spoil(self, faulty: Int32) -> None:
+        """A sum of NaN makes the row and its LSE NaN, through any merge."""
         for half in HALVES:
             self.softmax.total[half] = select(faulty == 0, self.softmax.total[half], math.nan)
-            lses[half] = self.finish(
-                half, work.target(share), self.rows.positions[half] < share.used, work.index == 0
-            )
 
-    def _normalise_rows(self) -> None:
-        for half in HALVES:
-            factor, o = self.softmax.rescale[half] * self.v_descale[0], self.pv.result
-            o.set_row(half, [select(self.softmax.rescale[half] == 0.0, 0.0, x * factor) for x in o.row(half)])
+    def part(self, values: list[Float32], reference: Float32, total: Float32) -> Part:
+        """From columns of O as they were summed, and their row's summary."""
+        factor = cute.arch.rcp_approx(total) * self.v_descale[0]
+        return Part([select(total == 0.0, 0.0, x * factor) for x in values], reference, total)
 
-    def _write_whole(self, box: Box, lses: cute.Tensor) -> None:
-        for half in HALVES:
-            self.lse.write(self.rows.at(box, half), lses[half], self.rows.inside(box, half))
-        self.output.write(box, self.pv.result.rounded(self.variant.dtype))
+    def _write_whole(self, box: Box, used: Int32) -> None:
+        self.write_lses(box, used)
+        normalisers = self.softmax.rescale
+        for half in HALVES if self.variant.cache == "e4m3" else ():
+            normalisers[half] *= select(normalisers[half] == 0.0, 0.0, self.v_descale[0])
+        self.write(box, self.pv.result, normalisers)
 
-    def _write_split(self, work: Split, share: Share, lses: cute.Tensor) -> None:
+    def _write_split(self, work: Split, share: Share) -> None:
         partials = self.partials(work, share)
-        partials.store(work.index, self.pv.result, lses, [self._excess(half, lses[half]) for half in HALVES])
-        partials.merge(work.index, self.index, partial(self.write_merged, work.target(share)))
+        for half in HALVES:
+            summary = self.softmax.summary(half, self.rows.positions[half] < share.used)
+            partials.store(work.index, half, self.part(self.pv.result.row(half), *summary))
+        partials.merge(work.index, self.index, partial(self.write_merged, work.target(share), share.used))
 
     def partials(self, work: Split, share: Share) -> Partials:
         packing, columns = self.partition.packing, self.pv.result.columns
@@ -112,16 +114,16 @@ class Cached(Pipelined):
         first, shape = work.slab + rank * work.count * slabs, (work.count, slabs * SLAB, rows)
         return Partials.at(self.at.workspace, self.counters, first, shape, columns, self.tiling.warpgroups)
 
-    def _excess(self, half: int, lse: Float32) -> Float32:
-        """Where the scores are huge, the LSE no longer tells how many keys the split had."""
-        normaliser = self.softmax.rescale[half]
-        reference = rounded_product(self.softmax.reference[half], self.softmax.natural_scale)
-        huge = (cute.math.abs(lse) > FUSED_LIMIT) & (normaliser > 0.0)
-        return select(huge, exp2((reference - lse) * LOG2E) / normaliser, 1.0)
-
-    def write_merged(self, box: Box, row: Int32, column: Int32, values: list[Float32], lse: Float32) -> None:
+    def write_merged(self, box: Box, used: Int32, row: Int32, columns: list[Int32], merger: Merger) -> None:
+        """Four values from each of these columns on. No split has counted the sink."""
         position, head = divide(row, self.partition.packing.heads)
         box, layout = box._replace(row=box.row + position, head=box.head + head), self.geometry.out
-        address = self.at.out + layout.offset(box) + Int64(2 * column)
-        store_global(address, pair_up(values, self.variant.dtype), column < layout.columns)
-        self.lse.store(box, lse, column == 0)
+        if self.variant.features.sinks:
+            merger.add(
+                [Part([Float32(0.0)] * 4 * len(columns), self.scoring.sink(box.head, position < used))]
+            )
+        values, lse = merger.finish()
+        for i, column in enumerate(columns):
+            words = pair_up(values[4 * i : 4 * i + 4], self.variant.dtype)
+            store_global(self.at.out + layout.offset(box) + Int64(2 * column), words, column < layout.columns)
+        self.lse.store(box, lse, columns[0] == 0)

@@ -77,7 +77,7 @@ class Serving:
             terms,
             counters,
         )
-        others, size = self.tiling.warpgroups + self._widens, self.tiling.shared_bytes(self.variant)
+        others, size = self.tiling.others(self.variant), self.tiling.shared_bytes(self.variant)
         launch_persistent(kernel, geometry.partition.ctas, others, size, stream)
 
     @cute.kernel
@@ -97,7 +97,7 @@ class Serving:
         variant, tiling = self.variant, self.tiling
         partition = geometry.partition.chunked(terms, variant.features)
         geometry = geometry._replace(partition=partition)
-        warps, arena = 4 * (1 + tiling.warpgroups + self._widens), Arena(tiling.shared_bytes(variant))
+        warps, arena = 4 * (1 + tiling.others(variant)), Arena(tiling.shared_bytes(variant))
         buffers, k_tiles, v_tiles = self._allocate(arena)
         verdicts = Queue.create(arena, Verdict, readers=4 * tiling.warpgroups)
         kind = self._kind_of_consumer(arena)
@@ -107,7 +107,7 @@ class Serving:
         v = Pages(cache, Tma.bind(v_map, geometry.v, geometry.piece), geometry, at.v, v_tiles)
         queries = Sequences(partition.batch, geometry.q.rows, cache.at.cu_seqlens_q, cache.at.seqused_q)
         splitter = Splitter.create(
-            Balance(geometry, arena.take(16), variant, tiling), queries, cache, counters, buffers.queue
+            Balance.create(arena, geometry, variant, tiling), queries, cache, counters, buffers.queue
         )
         end_set_up()
         splitter.start(k_tiles, warps, partial(_prefetch, k, v))
@@ -131,18 +131,15 @@ class Serving:
             self._consumer(
                 (role >> 2) - 1, geometry, at, terms, buffers, verdicts, kind, out_map, counters
             ).run()
-        elif cutlass.const_expr(self._widens):
+        elif cutlass.const_expr(tiling.widens(variant)):
             cute.arch.setmaxregister_decrease(WIDENER_REGISTERS)
             follow(buffers.queue, [Widener(k_tiles, v_tiles, buffers, tiling).serve])
 
-    @property
-    def _widens(self) -> bool:
-        return self.tiling.widens(self.variant)
-
     def _allocate(self, arena: Arena) -> tuple[Buffers, TileRing, TileRing]:
         """The consumers' buffers, and the rings into which K and V are loaded."""
-        narrow = narrow_tiles(arena, self.variant, self.tiling) if self._widens else []
-        buffers = Buffers.allocate(arena, self.variant, self.tiling, Split, followers=3 + 4 * self._widens)
+        widens = self.tiling.widens(self.variant)
+        narrow = narrow_tiles(arena, self.variant, self.tiling) if widens else []
+        buffers = Buffers.allocate(arena, self.variant, self.tiling, Split, followers=3 + 4 * widens)
         k, v = [narrow_ring(arena, tile, self.tiling) for tile in narrow] or (buffers.k, buffers.v)
         return buffers, k, v
 

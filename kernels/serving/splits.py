@@ -74,12 +74,12 @@ class Splitter:
     @jit
     def run(self) -> None:
         schedule = self.tiles.schedule
+        ticket = self.balance.first_ticket()
         while self.state[0] != DONE:
-            ticket = self.balance.first_ticket()
             if self.state[0] == BUSY:
                 ptx(f"bar.sync {PAIR_BARRIER}, 64;")
                 ticket = schedule.count_off() + cute.arch.grid_dim()[0]
-            self._announce(self._claim(ticket, self._read, resets=True))
+            self._announce(self._claim(replace(schedule, resets=True), ticket, self._read))
 
     @jit
     def _guess(self, scratch: Int32, warps: Constexpr[int], prefetch: Constexpr[Prefetch]) -> None:
@@ -91,7 +91,7 @@ class Splitter:
         seen.take()
         self.balance.weigh(seen.read, scratch, warps)
         if warp() == 0:
-            work = self._claim(self.balance.first_ticket(), seen.read, resets=False)
+            work = self._claim(schedule, self.balance.first_ticket(), seen.read)
             if cutlass.const_expr(self.balance.tiling.prefetch):
                 prefetch(work)
         cute.arch.griddepcontrol_wait()
@@ -112,11 +112,10 @@ class Splitter:
         return Request(queries.span(index), cache.span(index), cache.entry(index))
 
     @jit
-    def _claim(self, ticket: Int32, read: Constexpr[Reader], resets: Constexpr[bool]) -> Split:
-        schedule, order = self.tiles.schedule, self.tiles.partition.order
-        sizes = partial(self.balance.sizes, read)
+    def _claim(self, schedule: Schedule, ticket: Int32, read: Constexpr[Reader]) -> Split:
+        order, sizes = schedule.order, partial(self.balance.sizes, read)
         index, (end, slab), count = schedule.tally.find(ticket, schedule.sequences.count, sizes)
-        if cutlass.const_expr(resets):
+        if cutlass.const_expr(schedule.resets):
             schedule.reset(ticket, end)
         index = select(ticket < end, index, 0)
         rows = read(index).queries.rows

@@ -4,20 +4,19 @@ All four warps hold the same rows. Each takes a quarter of every block's keys, w
 none waits for another until the tile ends. Then they merge their results through shared memory.
 """
 
-import math
 from dataclasses import dataclass, replace
 from functools import partial
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Constexpr, Float32, Int32, cute
 
 from flash3.kernels.config import THIN_PADDING, WARP_ROWS, WARPS
 from flash3.kernels.forward.consumer import Visit
-from flash3.kernels.hopper.dsl import divide, jit, load_shared, select, store_shared, thread, warp
+from flash3.kernels.hopper.dsl import divide, jit, load_shared, store_shared, thread, warp
 from flash3.kernels.hopper.fragment import HALVES, Packed, warp_row
 from flash3.kernels.hopper.ring import TileRing, sync_warpgroup
 from flash3.kernels.serving.consumer import Cached
-from flash3.kernels.serving.splits import Split
+from flash3.kernels.serving.partials import Writer
 from flash3.kernels.serving.strips import E4m3Strips, Strips
 from flash3.kernels.softmax import Merger, Part
 from flash3.kernels.work import Share
@@ -27,10 +26,6 @@ from flash3.kernels.work import Share
 class Thin(Cached):
     q_held: Packed
     results: Int32  # in shared memory, for each warp and row: O, and then the reference and the sum
-
-    def begin(self) -> None:
-        super().begin()
-        self.softmax.clear()
 
     def open(self, visit: Visit) -> None:
         """It takes no step: a short call runs from a cold instruction cache, so all share one loop."""
@@ -54,54 +49,41 @@ class Thin(Cached):
     def end(self, visit: Visit) -> None:
         faulty, work = self.verdicts.take().holds, self.buffers.queue.recall()
         share = self.share(work)
+        self.spoil(faulty)
         if visit.has_rows:
-            self._publish(share, faulty)
+            self._publish(share)
             sync_warpgroup(self.index)
-            partials, write = self.partials(work, share), partial(self.write_merged, work.target(share))
-            fours = self.variant.dim_v // 4
-            for index in cutlass.range(thread(), partials.rows * fours, 128, unroll=1):
-                row, four = divide(index, fours)
-                merger = self._merge(work, share, row, 4 * four)
-                values, lse = merger.finish()
-                if work.count == 1:
-                    write(row, 4 * four, values, lse)
-                else:
-                    partials.keep(work.index * partials.height + row, 0, [4 * four], values, merger)
+            partials = self.partials(work, share)
+            write = partial(self.write_merged, work.target(share), share.used)
             if work.count == 1:
+                self._merge_warps(partials.rows, write)
                 sync_warpgroup(self.index)  # before the next tile's results replace these
             else:
+                self._merge_warps(partials.rows, partial(partials.keep, work.index * partials.height, 0))
                 partials.merge(work.index, self.index, write)
 
     @property
     def _strips(self) -> Strips:
         return (E4m3Strips if self.variant.cache == "e4m3" else Strips)(self.pv.dtype)
 
-    def _publish(self, share: Share, faulty: Int32) -> None:
-        """A row that is not in use passes for one that saw no key."""
+    def _publish(self, share: Share) -> None:
         for half in HALVES:
             row, used = self._row(warp() & 3, warp_row(half)), self.rows.positions[half] < share.used
             for column, values in self._strips.runs(self.pv.result.row(half)):
                 store_shared(row + 4 * column, values, used)
-            reference, total = self.softmax.summary(half)
-            total = select(used, select(faulty == 0, total, math.nan), 0.0)
-            store_shared(row + 4 * self.variant.dim_v, [select(used, reference, -math.inf), total])
+            store_shared(row + 4 * self.variant.dim_v, self.softmax.summary(half, used))
 
-    def _merge(self, work: Split, share: Share, row: Int32, column: Int32) -> Merger:
-        """Four columns of a row. Its sink is one more part, which the first split alone counts."""
-        parts = [self._part(self._row(Int32(own), row), column) for own in range(WARPS)]
-        if self.variant.features.sinks:
-            position, head = divide(row, self.partition.packing.heads)
-            sink = self.scoring.sink(work.head + head, (position < share.used) & (work.index == 0))
-            parts.append(Part([Float32(0.0)] * 4, sink))
-        merger = Merger.create(4)
-        merger.add(parts)
-        return merger
+    @jit
+    def _merge_warps(self, rows: Int32, write: Constexpr[Writer]) -> None:
+        fours = self.variant.dim_v // 4
+        for index in cutlass.range(thread(), rows * fours, 128, unroll=1):
+            (row, four), merger = divide(index, fours), Merger.create(4)
+            merger.add([self._read(self._row(Int32(own), row), 4 * four) for own in range(WARPS)])
+            write(row, [4 * four], merger)
 
-    def _part(self, row: Int32, column: Int32) -> Part:
-        reference, total = load_shared(row + 4 * self.variant.dim_v, [Float32] * 2)
-        factor = cute.arch.rcp_approx(total) * self.v_descale[0]
-        values = load_shared(row + 4 * column, [Float32] * 4)
-        return Part([select(total == 0.0, 0.0, x * factor) for x in values], reference, total)
+    def _read(self, row: Int32, column: Int32) -> Part:
+        summary = load_shared(row + 4 * self.variant.dim_v, [Float32] * 2)
+        return self.part(load_shared(row + 4 * column, [Float32] * 4), *summary)
 
     def _row(self, own: Int32, row: Int32) -> Int32:
         return self.results + (own * WARP_ROWS + row) * (4 * (self.variant.dim_v + THIN_PADDING))
