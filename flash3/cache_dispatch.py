@@ -8,10 +8,11 @@ from torch import Tensor
 
 from flash3 import dispatch
 from flash3.cache_arguments import PER_REQUEST, CacheOptions, extras_of, to_cache_problem
-from flash3.cache_problem import CacheOperands, CachePath, CacheProblem, Repeat
+from flash3.cache_problem import CacheOperands, CachePath, CacheProblem
 from flash3.extras import Extras, to_terms
 from flash3.hopper.serving_path import HopperCache
 from flash3.portable.cache_path import PortableCache
+from flash3.problem import Repeat
 
 Conversion = Callable[[Tensor, torch.device], Tensor]
 

@@ -14,7 +14,6 @@ mask is a tree: then column c is the key at query c's own position, c + Sk - Sq 
 all earlier keys are visible and unbiased. attn_mask has no part in whether a request is faulty.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -22,10 +21,6 @@ import torch
 from torch import Tensor
 
 from flash3.problem import Problem, Terms
-
-# Makes an earlier call again, on the q, k_cache and v_cache that begin where these three tensors do, and
-# returns its output, or None if an address is unaligned. The caller vouches that all else is the same.
-Repeat = Callable[[Tensor, Tensor, Tensor], Tensor | None]
 
 
 class Rotary(NamedTuple):

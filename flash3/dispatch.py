@@ -16,7 +16,7 @@ from flash3.hopper.eight_bit import HopperEightBit
 from flash3.hopper.path import HopperPath
 from flash3.portable.eight_bit import PortableEightBit
 from flash3.portable.path import PortablePath
-from flash3.problem import DENSE, E4M3, EightBitPath, Lengths, Path, Problem
+from flash3.problem import DENSE, E4M3, EightBitPath, Lengths, Path, Problem, Repeat
 from flash3.sinks import sink_gradient
 
 MAX_PLANS = 4096
@@ -63,6 +63,13 @@ def forward(
     if isinstance(path, EightBit):
         return path.forward(q, k, v, lengths, out, need_lse, terms, to_descales(extras, problem))
     return path.forward(q, k, v, lengths, out, need_lse, terms)
+
+
+def repeater(q: Tensor, k: Tensor, v: Tensor, options: Options, out: Tensor) -> Repeat:
+    """A shortcut for dense calls like the one that has just returned `out`."""
+    path = plan(q, k, v, DENSE, options).path
+    launch = path.repeater(q, k, v, out) if isinstance(path, HopperPath) else None
+    return launch or (lambda q, k, v: path.forward(q, k, v, DENSE, None, False)[0])
 
 
 def backward(

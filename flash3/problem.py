@@ -9,6 +9,7 @@ blocks. A bias of -inf hides its key. Any other is added in float32, so a row wh
 minimum has equal weights. A sink joins the denominator and the LSE. Dropout comes last, and leaves the LSE.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -19,6 +20,10 @@ from flash3.kernels.config import Tiling
 from flash3.recipe import Recipe
 
 E4M3 = torch.float8_e4m3fn
+
+# Makes an earlier call again, on the q, k and v that begin where these three tensors do, and returns its
+# output, or None if an address is unaligned. The caller vouches that all else is the same.
+Repeat = Callable[[Tensor, Tensor, Tensor], Tensor | None]
 
 
 class Lengths(NamedTuple):

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from flash3 import autograd, dispatch, ops, quantized
+from flash3 import autograd, dispatch, ops, quantized, repeats
 from flash3.arguments import Options, autocast
 from flash3.dropout import dropout_seed
 from flash3.extras import Extras
-from flash3.problem import E4M3, Lengths
+from flash3.problem import DENSE, E4M3, Lengths
 from flash3.quantized import Quantized, any_quantized
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -33,7 +33,12 @@ def attend(
         extras = Extras() if extras is None else extras
         check(q, k, v, lengths, options, extras)  # a call that is refused leaves the generator as it was
         extras = Extras(*extras[:-2], dropout_seed(q.device), extras.block_size)
+    plain = not is_compiling() and lengths is DENSE and out is None and extras is None and not return_lse
+    if plain and (result := repeats.attempt(q, k, v, options)) is not None:
+        return result
     results = recorded_if_needed(q, k, v, lengths, options, out, return_lse, extras)
+    if plain:
+        repeats.learn(q, k, v, options, results[0])
     return results if return_lse else results[0]
 
 

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from types import SimpleNamespace
-from unittest.mock import patch
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flash3
-from flash3 import dispatch
+from flash3 import dispatch, repeats
 from flash3.hopper import tiling
 from tests import reference
 
@@ -178,11 +178,22 @@ def check(case, grad, *, deterministic=False, tiling=None, slack=1, **options):
     return results
 
 
+def forget_plans(monkeypatch):
+    monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr(repeats, "_known", {})
+
+
 @contextmanager
+def planning_with(module, name, value):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(module, name, value)
+        forget_plans(monkeypatch)
+        yield
+
+
 def fusing():
     """Makes short sequences take the backward sweep that long ones do, unless they are deterministic."""
-    with patch.object(tiling, "mean_keys_seen", return_value=math.inf), patch.object(dispatch, "_plans", {}):
-        yield
+    return planning_with(tiling, "mean_keys_seen", lambda problem: math.inf)
 
 
 def next_seed():

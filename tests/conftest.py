@@ -6,9 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from flash3 import dispatch
 from flash3.hopper import waves
-from tests.cases import GPU, HOPPER, fusing
+from tests.cases import GPU, HOPPER, forget_plans, fusing
 
 settings.register_profile(
     "quick",
@@ -53,7 +52,7 @@ def _half_take_whole_tiles(request):
     with pytest.MonkeyPatch.context() as patch:
         if HOPPER and zlib.crc32(request.node.nodeid.encode()) % 2 and "keeps_widths" not in request.keywords:
             patch.setattr(waves, "GAIN", 0)
-            patch.setattr(dispatch, "_plans", {})
+            forget_plans(patch)
         yield
 
 

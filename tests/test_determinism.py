@@ -5,7 +5,7 @@ import torch
 
 import flash3
 from flash3 import dispatch
-from tests.cases import DEVICE, GPU, check, compute, dense, packed, ragged
+from tests.cases import DEVICE, GPU, check, compute, dense, forget_plans, packed, ragged
 
 SCALE = 4 if GPU else 1  # on a GPU, enough blocks of keys to arrive in different orders
 SCENARIOS = {
@@ -70,7 +70,7 @@ def test_a_thousand_repeats_beside_a_busy_stream(grad, deterministic):
 def test_torchs_switch_is_read_when_the_backward_pass_runs(monkeypatch):
     case = dense(1, 70)
     out = flash3.flash_attn_func(case.q.requires_grad_(), case.k, case.v)
-    monkeypatch.setattr(dispatch, "_plans", {})
+    forget_plans(monkeypatch)
     torch.use_deterministic_algorithms(True)
     try:
         out.backward(case.dout)

@@ -6,7 +6,7 @@ import torch
 import flash3
 from flash3 import dispatch
 from flash3.problem import Gradients
-from tests.cases import HOPPER, PoisonedMemory, attend, dense, int32, packed, ragged
+from tests.cases import HOPPER, PoisonedMemory, attend, dense, forget_plans, int32, packed, ragged
 
 
 class Recorder:
@@ -31,7 +31,7 @@ class Recorder:
 @pytest.fixture
 def path(monkeypatch):
     recorder = Recorder()
-    monkeypatch.setattr(dispatch, "_plans", {})
+    forget_plans(monkeypatch)
     monkeypatch.setattr(dispatch, "_choose_path", recorder.build)
     return recorder
 

@@ -18,6 +18,7 @@ from flash3.profiling.traffic.model import FLASH3, STANDARD, Model
 from flash3.profiling.traffic.report import size_label
 from flash3.profiling.traffic.story import MARKER, METRICS, Kernel, Point, Story
 from tests.bench import simulate_gpu
+from tests.cases import forget_plans
 from tests.test_cli import invoke
 from tests.test_profile import ncu  # noqa: F401
 
@@ -61,7 +62,7 @@ def card(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(nsight, "_ncu", card.ncu)
     monkeypatch.setattr(target, "BUILDERS", {name: card.build(name) for name in KERNELS})
-    monkeypatch.setattr(dispatch, "_plans", {})
+    forget_plans(monkeypatch)
     monkeypatch.setattr(dispatch, "is_hopper", lambda device: True)
     monkeypatch.setattr(torch.cuda.profiler, "start", lambda: setattr(card, "profiling", True))
     monkeypatch.setattr(torch.cuda.profiler, "stop", lambda: setattr(card, "profiling", False))

@@ -5,22 +5,19 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 import torch
 
 import flash3
-from flash3 import dispatch
 from flash3.hopper import waves
 from flash3.problem import E4M3
 from tests import serving, terms
-from tests.cases import compute, dense, fusing, int32
+from tests.cases import compute, dense, fusing, int32, planning_with
 from tests.test_combine import parts
 from tests.test_precompile import loaded  # noqa: F401
 from tests.test_tiling import MASKS, awkward
@@ -28,10 +25,8 @@ from tests.test_tiling import MASKS, awkward
 pytestmark = pytest.mark.backward
 
 
-@contextmanager
 def whole_tiles():
-    with patch.object(waves, "GAIN", 0), patch.object(dispatch, "_plans", {}):
-        yield
+    return planning_with(waves, "GAIN", 0)
 
 
 def launch_everything(dim):

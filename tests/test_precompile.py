@@ -12,7 +12,7 @@ import flash3
 from flash3 import cache_dispatch, dispatch
 from flash3.hopper import append, backward, cache, compiler, forward, precompile, quantiser, serving, terms
 from flash3.problem import E4M3
-from tests.cases import CARD
+from tests.cases import CARD, forget_plans
 from tests.test_cli import invoke
 
 BF16 = torch.bfloat16
@@ -53,8 +53,8 @@ def loaded(monkeypatch):
     monkeypatch.setattr(compiler, "constant", lambda values: values)
     for module in (append, backward, forward, quantiser, serving, terms):
         monkeypatch.setattr(module, "launching", Mock())
-    for module in (dispatch, cache_dispatch):
-        monkeypatch.setattr(module, "_plans", {})
+    monkeypatch.setattr(cache_dispatch, "_plans", {})
+    forget_plans(monkeypatch)
     return kernels
 
 

@@ -6,10 +6,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from flash3 import dispatch
 from flash3.hopper import chain, plan, tiling
 from tests import cases, eight_bit, serving, terms
-from tests.cases import randn
+from tests.cases import forget_plans, randn
 from tests.soak import draws, rounds
 from tests.soak.calls import Attention
 from tests.soak.memory import GuardedMemory
@@ -33,7 +32,7 @@ def _build_on_the_host_and_fuse_early(monkeypatch):
         monkeypatch.setattr(module, "DEVICE", torch.device("cpu"))
     monkeypatch.setattr(tiling, "mean_keys_seen", lambda problem: 30 * plan.mean_keys_seen(problem))
     monkeypatch.setattr(chain, "LARGE", 2**15)
-    monkeypatch.setattr(dispatch, "_plans", {})
+    forget_plans(monkeypatch)
 
 
 @pytest.fixture

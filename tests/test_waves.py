@@ -7,10 +7,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flash3 import Tiling, dispatch
+from flash3 import Tiling
 from flash3.hopper import plan, stand_ins, waves
 from tests import terms
-from tests.cases import assert_same_bits, check, dense, run
+from tests.cases import assert_same_bits, check, dense, forget_plans, run
 from tests.test_tiling import MASKS, awkward
 
 pytestmark = pytest.mark.keeps_widths
@@ -54,7 +54,7 @@ def set_width(monkeypatch):
     def to(width):
         monkeypatch.setattr(waves, "best_width", lambda load, warpgroups, sms: min(width, warpgroups))
         monkeypatch.setattr(waves, "even_width", lambda shares, warpgroups: min(width, warpgroups))
-        monkeypatch.setattr(dispatch, "_plans", {})
+        forget_plans(monkeypatch)
 
     return to
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,14 +10,23 @@ from torch import Tensor
 
 from flash3.buffers import allocator
 from flash3.hopper import cache, compiler, plan, trace
-from flash3.hopper.operands import addresses, blank, is_walkable, launching, row_layout, tile_layout, walkable
+from flash3.hopper.operands import (
+    ALIGNMENT,
+    addresses,
+    blank,
+    is_walkable,
+    launching,
+    row_layout,
+    tile_layout,
+    walkable,
+)
 from flash3.hopper.terms import TermsPass
 from flash3.kernels.config import Tiling, Variant
 from flash3.kernels.forward.kernel import Forward
 from flash3.kernels.forward.layout import Geometry
 from flash3.kernels.quant.format import KEY_BLOCK
 from flash3.kernels.softmax import TINY_SCALE
-from flash3.problem import DENSE, Lengths, Problem, Terms
+from flash3.problem import DENSE, Lengths, Problem, Repeat, Terms
 
 NO_SCALES = (None, None, None)
 NULLS = addresses((None, *DENSE, *NO_SCALES))
@@ -58,7 +68,7 @@ class ForwardPass:
             else addresses((lse, *lengths, *scales))
         )
         geometry = self.direct.get(strides)
-        if geometry is not None and not (pointers[0] | pointers[1] | pointers[2] | pointers[3]) & 15:
+        if geometry is not None and not (pointers[0] | pointers[1] | pointers[2] | pointers[3]) % ALIGNMENT:
             launching(self.problem.device, self.launcher, geometry, *pointers, *others, arguments)
             return out, lse
 
@@ -74,6 +84,21 @@ class ForwardPass:
         if all(used is x for used, x in zip(operands, given, strict=True)):
             self.direct[strides] = geometry
         return out, lse
+
+    def repeater(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Repeat | None:
+        """For a dense call with no LSE that has just returned `out`, if it copied nothing."""
+        geometry = self.direct.get((q.stride(), k.stride(), v.stride(), out.stride()))
+        return None if geometry is None or self.terms else partial(self._repeat, geometry)
+
+    def _repeat(self, geometry: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
+        q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        if (q_at | k_at | v_at) % ALIGNMENT:
+            return None
+        out = allocator(q)(*self.out)
+        launching(
+            self.problem.device, self.launcher, geometry, q_at, k_at, v_at, out.data_ptr(), *NULLS, None
+        )
+        return out
 
     def _geometry(self, operands: Sequence[Tensor], scale: float) -> Any:
         problem = self.problem

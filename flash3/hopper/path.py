@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,7 +12,10 @@ from torch import Tensor
 from flash3.hopper import plan, tiling
 from flash3.kernels.config import Variant
 from flash3.portable.sequences import Sequences
-from flash3.problem import Gradients, Lengths, Problem, Terms
+from flash3.problem import Gradients, Lengths, Problem, Repeat, Terms
+
+if TYPE_CHECKING:
+    from flash3.hopper.forward import ForwardPass
 
 
 def nothing_seen(
@@ -72,6 +76,9 @@ class HopperPath:
             return nothing_seen(self.problem, lengths, terms, out, need_lse)
         return self._forward(q, k, v, lengths, out, need_lse, terms)
 
+    def repeater(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Repeat | None:
+        return None if self.is_empty else self._forward.repeater(q, k, v, out)
+
     def backward(
         self,
         dout: Tensor,
@@ -95,7 +102,7 @@ class HopperPath:
         return self._backwards[need_dbias](dout, q, k, v, out, lse, dlse, lengths, terms)
 
     @cached_property
-    def _forward(self) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    def _forward(self) -> "ForwardPass":
         from flash3.hopper.forward import ForwardPass
 
         return ForwardPass(self.problem, self.variant, self.tiling, self.sms)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash3.cache_problem import CacheOperands, CacheProblem, Repeat
+from flash3.cache_problem import CacheOperands, CacheProblem
 from flash3.hopper import cache, compiler, plan
 from flash3.hopper.operands import (
     ALIGNMENT,
@@ -22,7 +22,7 @@ from flash3.kernels.config import ROW_STATISTICS, SLAB, SLABS_PER_CONSUMER, Tili
 from flash3.kernels.serving.kernel import Serving
 from flash3.kernels.serving.layout import Addresses, Descale, Geometry, Paging
 from flash3.kernels.softmax import TINY_SCALE
-from flash3.problem import E4M3
+from flash3.problem import E4M3, Repeat
 
 IN_FLIGHT_BYTES = 64 * 1024  # of an SM. More only make DRAM's accesses less orderly
 MERGE_BYTES = 128 * 1024  # of 16-bit K and V, which a CTA walks in the time that a merge of splits takes

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from flash3.cache_problem import CacheOperands, CacheProblem, Repeat
+from flash3.cache_problem import CacheOperands, CacheProblem
 from flash3.hopper import plan, tiling
 from flash3.hopper.path import nothing_seen
 from flash3.kernels.config import Features, Variant
-from flash3.problem import Lengths
+from flash3.problem import Lengths, Repeat
 
 if TYPE_CHECKING:
     from flash3.hopper.append import AppendPass

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from flash3.cache_problem import Repeat
+from flash3.problem import Repeat
 
 MaskFunction = Callable[..., Tensor]
 
