@@ -60,7 +60,7 @@ def wall_interleaved(
 def running_order(names: list[str], index: int) -> list[str]:
     """The order of one round. A call inherits the clock that the last one left, so predecessors vary.
 
-    Rotating alone would keep every predecessor; these are the rows of a balanced Latin square.
+    These are the rows of a Latin square. If the names are even in number, each follows every other once.
     """
     zigzag = ((step + 1) // 2 if step % 2 else -(step // 2) for step in range(len(names)))
     return [names[(index + offset) % len(names)] for offset in zigzag]

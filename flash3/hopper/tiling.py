@@ -61,7 +61,7 @@ TABLE = (
             Sweep("q", 3, 64, stage_output=True),
             Sweep("kv", 2, 96, 48, stage_output=True),
         ),
-        fused=Sweep("qkv", 2, 64, held=(96, 0), greedy=True, preload=True, tensor_deltas=True),
+        fused=Sweep("qkv", 2, 64, held=(96, 96), greedy=True, preload=True, tensor_deltas=True),
         fused_from=700,
     ),
     Row(
@@ -75,7 +75,7 @@ TABLE = (
                 tensor_deltas=True,
             ),
         ),
-        fused=Sweep("qkv", 2, 64, greedy=True, preload=True, tensor_deltas=True),
+        fused=Sweep("qkv", 2, 64, held=(32, 32), greedy=True, preload=True, tensor_deltas=True),
         fused_from=900,
     ),
     Row(
@@ -237,7 +237,10 @@ def backward_choices(variant: Variant, deterministic: bool) -> list[tuple[Sweep,
         keys = row.softcap
     if deterministic or features.bias or not row.fused:  # a bias has its residues from the sweep for dQ
         return [(queries, keys)]
-    return [(queries, keys), (row.fused,)]
+    fused = row.fused
+    if features.alibi and row.dim == 2 * PANEL:  # slopes take the registers that would hold V
+        fused = replace(fused, held=(fused.held[0], 0))
+    return [(queries, keys), (fused,)]
 
 
 def backward_sweeps(variant: Variant, problem: Problem, sms: int) -> tuple[Sweep, ...]:

@@ -123,7 +123,7 @@ class Consumer:
 
         self.turns.take(step.in_turns)
         if self.dq:
-            dq = self.dq.issue(self.owned.score)
+            dq = self.dq.issue(self.owned.score, spent=s.result)
         gemms = [gradient.add(weights, operand, dtype) for gradient, weights, operand in products if gradient]
         if self.dq:
             dq.wait(pending=len(gemms))
@@ -138,10 +138,10 @@ class Consumer:
 
     def _issue_s(self, step: Step, site: Site, column: Int32, score: Tile, width: int) -> tuple[Gemm, IntoP]:
         """The product, and what turns its result into P once it has been waited for."""
-        huge = self.statistics.any_huge()
+        # Read after the issue, these would land between its WGMMAs and hold them up.
+        huge, offsets = self.statistics.any_huge(), self._statistic(OFFSET, step, width)
         s = Gemm(Accumulator.allocate(width), self.variant.dtype, self.variant.dim)
         s.issue(self._operand(0, step.share), score.T)
-        offsets = self._statistic(OFFSET, step, width)
 
         def into_p() -> list[Float32] | None:
             capped = self.scoring.apply(s.result, site, column)

@@ -58,10 +58,15 @@ class SharedDq:
         self.ds.nth(self.buffer[0]).panel(self.index).write_transposed(words)
         cute.arch.fence_view_async_shared()
 
-    def issue(self, k: Tile) -> Gemm:
-        """Starts the product of the step before. It must be waited for within the turn."""
+    def issue(self, k: Tile, spent: Accumulator | None = None) -> Gemm:
+        """Starts the product of the step before. It must be waited for within the turn.
+
+        If it fits, it takes the registers of the `spent` P. That keeps P where S was: ptxas would otherwise
+        give it a third set, beside those of S and dP, and leave none for K and V.
+        """
         ds = self.ds.nth(select(self.buffer[0] == 0, DS_BUFFERS, self.buffer[0]) - 1)
-        gemm = Gemm(Accumulator.allocate(self.rows), self.dtype, k.rows)
+        result = spent if spent and spent.columns == self.rows else Accumulator.allocate(self.rows)
+        gemm = Gemm(result, self.dtype, k.rows, in_place=result is spent)
         gemm.issue(k.panel(self._panel).T, ds.from_row(self._first_row).T)
         return gemm
 

@@ -73,6 +73,7 @@ class Gemm:
     Depths count 16 bits, as a Tile's columns do. The result of an int8 product holds the bits of integers.
     With `ones`, a tile that lies after b in memory, the result's last columns are the sums of a's rows.
     With `minus`, the address of a table of `offset_row`s, each column of the result is less its offset.
+    With `in_place`, ptxas is led to think that the product may read the values that it replaces.
     """
 
     result: Accumulator
@@ -81,6 +82,7 @@ class Gemm:
     accumulate: Constexpr[bool] = False
     ones: Tile | None = None
     minus: Int32 | None = None
+    in_place: Constexpr[bool] = False
 
     def issue(self, a: Left, b: Tile, until: Int32 | None = None, stops: Sequence[int] = ()) -> None:
         """Starts the product: to the first of `stops` that is at least `until`, or else to the full depth."""
@@ -92,6 +94,8 @@ class Gemm:
         # Each depth gets a chain of its own: ptxas pads a chain that can be left halfway.
         lines = [".reg .b32 low; .reg .b64 a, b; .reg .pred short;"]
         ending = ["wgmma.commit_group.sync.aligned;", "bra.uni done;"]
+        if self.in_place:
+            lines.append(".reg .pred never; mov.u32 low, %nctaid.x; setp.eq.u32 never, low, 0;")
         if self.minus is not None:
             lines.append(f".reg .b32 m<4>; {''.join(f'mov.b32 m{i}, {MINUS_HALVES}; ' for i in range(4))}")
             ending.insert(0, self._subtraction(count + len(inputs)))
@@ -101,7 +105,7 @@ class Gemm:
             lines += [f"to{depth}:", *self._chain(a.tile, len(words), b, depth), *ending]
         inputs += [] if self.minus is None else [self.minus >> 4]
         code = "\n".join(["{", *lines, "done:", "}"])
-        if self.accumulate:
+        if self.accumulate or self.in_place:
             self.result.assign(ptx(code, *inputs, updates=self.result.values()))
         else:
             self.result.assign(ptx(code, *inputs, returns=[Float32] * count))
@@ -144,9 +148,8 @@ class Gemm:
             else:
                 source, transposes = "a", [a.transposed, not b.transposed]
                 yield _point("a", left + words, _offset(a, at, a.transposed))
-            flags = ", ".join(
-                str(int(flag)) for flag in (self.accumulate or at > 0, 1, 1, *transposes)[:options]
-            )
+            adds = 1 if self.accumulate or at > 0 else "never" if self.in_place else 0
+            flags = ", ".join(map(str, (adds, 1, 1, *map(int, transposes))[:options]))
             for i, (first, width, offset) in enumerate(self._parts(b, at)):
                 shape, result = f"m64n{width}{SHAPES[self.dtype]}", vector(first // 2, width // 2)
                 yield _point("b", right + i, offset)
