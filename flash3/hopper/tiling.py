@@ -184,7 +184,11 @@ E4M3_DECODE = {
 # Larger head dims gain nothing by a thin tile, and lack the registers.
 THIN = replace(ALONE, stages=3, q_in_registers=True, thin=True)
 THIN_DECODE = DECODE | {(64, 64): replace(THIN, block_keys=128), (128, 128): THIN}
-E4M3_THIN_DECODE = E4M3_DECODE | dict.fromkeys([(64, 64), (128, 128)], replace(THIN, block_keys=128))
+E4M3_THIN_DECODE = {
+    (96, 96): replace(THIN, block_keys=128),
+    (128, 128): replace(THIN, block_keys=128, stages=2),
+    (256, 256): ALONE,
+}
 LATENT = Tiling(2, 64, 0, pingpong=False, overlap=False, prefetch=True)
 # fmt: on
 
@@ -238,7 +242,7 @@ def backward_choices(variant: Variant, deterministic: bool) -> list[tuple[Sweep,
     if deterministic or features.bias or not row.fused:  # a bias has its residues from the sweep for dQ
         return [(queries, keys)]
     fused = row.fused
-    if features.alibi and row.dim == 2 * PANEL:  # slopes take the registers that would hold V
+    if features.alibi and row.dim > PANEL:  # slopes take the registers that would hold V
         fused = replace(fused, held=(fused.held[0], 0))
     return [(queries, keys), (fused,)]
 

@@ -110,7 +110,7 @@ class Serving:
             Balance.create(arena, geometry, variant, tiling), queries, cache, counters, buffers.queue
         )
         end_set_up()
-        splitter.start(k_tiles, warps, partial(_prefetch, k, v))
+        splitter.start(k_tiles, warps, partial(_prefetch, [k, v] if tiling.prefetch else []))
 
         producer = Producer(partition, buffers, None, variant, tiling)
         consumer_registers, producer_registers = tiling.registers(variant)
@@ -193,9 +193,9 @@ class Serving:
         )
 
 
-def _prefetch(k: Pages, v: Pages, work: Split) -> None:
-    k.prefetch(work)
-    v.prefetch(work)
+def _prefetch(rings: list[Pages], work: Split, lap: int) -> None:
+    for pages in rings:
+        pages.prefetch(work, lap)
 
 
 def _inspect(cache: Cache, window: Window, verdicts: Queue, work: Split) -> None:

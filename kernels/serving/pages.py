@@ -48,12 +48,13 @@ class Pages:
         if cutlass.const_expr(self.asks):
             ask_for_more(work.end == work.begin)
 
-    def prefetch(self, work: Split) -> None:
-        """Brings the first blocks that will be loaded as far as L2, a piece to a lane. The work is a guess,
-        and the cache may still be changing, but L2 never holds stale data."""
+    def prefetch(self, work: Split, lap: int) -> None:
+        """Brings as many blocks as may be in flight to L2, a piece to a lane: the first to be loaded, or on
+        lap 1 the next. The work may be a guess and the cache still changing, but L2 holds no stale data."""
         size, piece = self.tiles.first.rows, self.tma.box_rows
-        key = work.begin + work.blocks(size) * size - (cute.arch.lane_idx() + 1) * piece
-        lowest = work.begin + cutlass.max(work.blocks(size) - self.geometry.in_flight, 0) * size
+        top = work.blocks(size) - lap * self.geometry.in_flight
+        key = work.begin + top * size - (cute.arch.lane_idx() + 1) * piece
+        lowest = work.begin + cutlass.max(top - self.geometry.in_flight, 0) * size
         wanted = (work.sequence >= 0) & (key >= lowest) & (key < work.end)
         box = replace(self, cache=replace(self.cache, fresh=True))._piece(work, key, piece, wanted)
         box = box._replace(end=cutlass.min(box.end, self.cache.paging.page_size))  # it need not be aligned

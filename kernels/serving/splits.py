@@ -33,7 +33,7 @@ class Split(Portion):
     slab: Int32  # where the tile's partial results start
 
 
-Prefetch = Callable[[Split], None]
+Prefetch = Callable[[Split, int], None]
 
 
 def ask_for_more(when: Boolean) -> None:
@@ -92,13 +92,13 @@ class Splitter:
         self.balance.weigh(seen.read, scratch, warps)
         if warp() == 0:
             work = self._claim(schedule, self.balance.first_ticket(), seen.read)
-            if cutlass.const_expr(self.balance.tiling.prefetch):
-                prefetch(work)
+            prefetch(work, 0)
         cute.arch.griddepcontrol_wait()
         if ~seen.holds():
             schedule.tally.rewind()
         elif warp() == 0:
             self._announce(work)
+            prefetch(work, 1)  # or DRAM would idle while the first blocks come from L2
         else:
             self.state[0] = DONE
 
