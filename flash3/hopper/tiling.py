@@ -28,6 +28,7 @@ class Row(NamedTuple):
     cached: Tiling | None = None  # and on a cache, whose loads cost more
     alibi: Sweep | None = None  # the sweep for dK and dV, if the usual one has no registers for slopes
     softcap: Sweep | None = None  # or for a cap's derivative
+    fused_alibi: Sweep | None = None  # the fused sweep, if slopes take the registers that would hold V
 
 
 PAIR = Sweep("kv", 2, 64, paired=True, pingpong=False, greedy=True)
@@ -62,6 +63,7 @@ TABLE = (
             Sweep("kv", 2, 96, 48, stage_output=True),
         ),
         fused=Sweep("qkv", 2, 64, held=(96, 96), greedy=True, preload=True, tensor_deltas=True),
+        fused_alibi=Sweep("qkv", 2, 64, held=(96, 0), greedy=True, preload=True, tensor_deltas=True),
         fused_from=700,
     ),
     Row(
@@ -76,6 +78,7 @@ TABLE = (
             ),
         ),
         fused=Sweep("qkv", 2, 64, held=(32, 32), greedy=True, preload=True, tensor_deltas=True),
+        fused_alibi=Sweep("qkv", 2, 64, held=(32, 0), greedy=True, preload=True, tensor_deltas=True),
         fused_from=900,
     ),
     Row(
@@ -241,9 +244,7 @@ def backward_choices(variant: Variant, deterministic: bool) -> list[tuple[Sweep,
         keys = row.softcap
     if deterministic or features.bias or not row.fused:  # a bias has its residues from the sweep for dQ
         return [(queries, keys)]
-    fused = row.fused
-    if features.alibi and row.dim > PANEL:  # slopes take the registers that would hold V
-        fused = replace(fused, held=(fused.held[0], 0))
+    fused = row.fused_alibi if features.alibi and row.fused_alibi else row.fused
     return [(queries, keys), (fused,)]
 
 
